@@ -1,0 +1,24 @@
+"""Trace, walk and rewrite JAX programs. The only code that tells JAX's versions apart."""
+
+from gradkit._jaxpr._graph import Graph, nbytes, variables
+from gradkit._jaxpr._loop import Loop
+from gradkit._jaxpr._partial import merge, partial_eval, select
+from gradkit._jaxpr._walk import Apply, Atom, bind, declare_composite, evaluate, inline, is_tracing, trace
+
+__all__ = [
+    "Apply",
+    "Atom",
+    "Graph",
+    "Loop",
+    "bind",
+    "declare_composite",
+    "evaluate",
+    "inline",
+    "is_tracing",
+    "merge",
+    "nbytes",
+    "partial_eval",
+    "select",
+    "trace",
+    "variables",
+]

@@ -1,0 +1,75 @@
+"""A jaxpr seen as a graph: who makes and who reads each variable."""
+
+from collections import defaultdict
+from collections.abc import Container, Iterable
+from typing import Any
+
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
+
+from gradkit._jaxpr._walk import Apply, Atom, bind, read, run
+
+
+def variables(atoms: Iterable[Atom]) -> list[Var]:
+    """The distinct variables among `atoms`, in order, without the literals."""
+    return list(dict.fromkeys(atom for atom in atoms if not isinstance(atom, Literal)))
+
+
+def nbytes(atoms: Iterable[Any]) -> int:
+    """The memory that these variables take together."""
+    return sum(atom.aval.size * atom.aval.dtype.itemsize for atom in atoms)
+
+
+class Graph:
+    """The live equations of a program, indexed both ways."""
+
+    def __init__(self, program: ClosedJaxpr) -> None:
+        jaxpr = program.jaxpr
+        self.inputs: list[Var] = list(jaxpr.invars)
+        self.outputs: list[Atom] = list(jaxpr.outvars)
+        self.constants: dict[Var, Any] = dict(zip(jaxpr.constvars, program.consts, strict=True))
+        self.effects = [eqn for eqn in jaxpr.eqns if eqn.effects]
+        self._position = {eqn: i for i, eqn in enumerate(jaxpr.eqns)}
+        self._producer = {var: eqn for eqn in jaxpr.eqns for var in eqn.outvars}
+        self.eqns = self.needed(self.outputs, also=self.effects)
+        self.readers: dict[Var, list[JaxprEqn]] = defaultdict(list)
+        for eqn in self.eqns:
+            for var in variables(eqn.invars):
+                self.readers[var].append(eqn)
+
+    def producer(self, atom: Atom) -> JaxprEqn | None:
+        """The equation that makes `atom`; None for inputs, constants and literals."""
+        return None if isinstance(atom, Literal) else self._producer.get(atom)
+
+    def needed(
+        self, roots: Iterable[Atom], given: Container[Var] = (), also: Iterable[JaxprEqn] = ()
+    ) -> list[JaxprEqn]:
+        """The equations that lead from `given` to `roots` and to `also`, in program order."""
+        found = set(also)
+        pending = variables([*roots, *(atom for eqn in found for atom in eqn.invars)])
+        while pending:
+            var = pending.pop()
+            eqn = self._producer.get(var)
+            if eqn is not None and eqn not in found and var not in given:
+                found.add(eqn)
+                pending += variables(eqn.invars)
+        return sorted(found, key=self._position.__getitem__)
+
+    def sources(
+        self, roots: Iterable[Atom], given: Container[Var], also: Iterable[JaxprEqn] = ()
+    ) -> list[Var]:
+        """The members of `given` that computing `roots` and `also` reads."""
+        roots = list(roots)
+        reads = [atom for eqn in self.needed(roots, given, also) for atom in eqn.invars]
+        return [var for var in variables([*reads, *roots]) if var in given]
+
+    def compute(
+        self,
+        roots: Iterable[Atom],
+        env: dict[Var, Any],
+        apply: Apply = bind,
+        also: Iterable[JaxprEqn] = (),
+    ) -> list[Any]:
+        """The values of `roots`. Runs only what `env` lacks, and adds that to `env`."""
+        roots = list(roots)
+        run(self.needed(roots, env, also), env, apply)
+        return read(env, roots)

@@ -1,0 +1,92 @@
+"""Run a jaxpr one equation at a time. Every pass is this walk with its own `apply`."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+from jax.extend import source_info_util
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Primitive, Var
+
+Atom = Var | Literal
+Apply = Callable[[JaxprEqn, Sequence[Any]], Sequence[Any]]
+
+# Calls that mean just what their body means, by the parameter that holds the body.
+_PLAIN_CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "eval_jaxpr": "call_jaxpr"}
+# Calls that compute what their body does, but differentiate in their own way.
+_RULED_CALLS = {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr", "remat2": "jaxpr"}
+_COMPOSITES: set[Primitive] = set()
+
+
+def declare_composite(primitive: Primitive) -> None:
+    """Says that a primitive exists for its derivative, and that its `impl` can be traced."""
+    _COMPOSITES.add(primitive)
+
+
+def is_tracing() -> bool:
+    """Whether this call is inside any of JAX's transforms."""
+    core: Any = jax.extend.core if hasattr(jax.extend.core, "get_opaque_trace_state") else jax.core
+    with jax.core.eval_context():
+        outside = core.get_opaque_trace_state()
+    return core.get_opaque_trace_state() != outside
+
+
+def trace(fn: Callable[..., Sequence[Any]], avals: Iterable[Any]) -> ClosedJaxpr:
+    """Traces a function from arrays to a flat sequence of arrays."""
+    # The wrapper keeps JAX from caching the trace: passes learn things as a side effect of it.
+    return jax.make_jaxpr(lambda *args: list(fn(*args)))(*avals)
+
+
+def bind(eqn: JaxprEqn, args: Sequence[Any]) -> list[Any]:
+    """Applies an equation to new arguments, keeping the user's source location."""
+    params: Any = eqn.primitive.get_bind_params(eqn.params)
+    functions, params = params if isinstance(params, tuple) else ((), params)
+    names = source_info_util.current_name_stack() + eqn.source_info.name_stack
+    with source_info_util.user_context(eqn.source_info.traceback, name_stack=names), eqn.ctx.manager:
+        out = eqn.primitive.bind(*functions, *args, **params)
+    return list(out) if eqn.primitive.multiple_results else [out]
+
+
+def read(env: Mapping[Var, Any], atoms: Iterable[Atom]) -> list[Any]:
+    """Looks up variables, and unwraps literals."""
+    return [atom.val if isinstance(atom, Literal) else env[atom] for atom in atoms]
+
+
+def run(eqns: Iterable[JaxprEqn], env: dict[Var, Any], apply: Apply) -> None:
+    """Runs equations in order, adding their results to `env`."""
+    for eqn in eqns:
+        env.update(zip(eqn.outvars, apply(eqn, read(env, eqn.invars)), strict=True))
+
+
+def evaluate(program: ClosedJaxpr, args: Sequence[Any], apply: Apply = bind) -> list[Any]:
+    """Runs a program, handing each equation and its arguments to `apply`."""
+    jaxpr = program.jaxpr
+    env = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*program.consts, *args], strict=True))
+    run(jaxpr.eqns, env, apply)
+    return read(env, jaxpr.outvars)
+
+
+def inline(program: ClosedJaxpr, *, keep_rules: bool) -> ClosedJaxpr:
+    """Replaces calls by their bodies, at any depth. Control flow is left whole.
+
+    Without `keep_rules`, custom derivatives and checkpoints are opened too, and the result
+    is good for its values only.
+    """
+    calls = _PLAIN_CALLS if keep_rules else _PLAIN_CALLS | _RULED_CALLS
+
+    def apply(eqn: JaxprEqn, args: Sequence[Any]) -> list[Any]:
+        if eqn.primitive in _COMPOSITES and not keep_rules:
+            run_impl = partial(eqn.primitive.impl, **eqn.params)
+            return evaluate(trace(run_impl, [atom.aval for atom in eqn.invars]), args, apply)
+        if eqn.primitive.name not in calls or _places_arrays(eqn):
+            return bind(eqn, args)
+        body = eqn.params[calls[eqn.primitive.name]]
+        return evaluate(body if hasattr(body, "consts") else ClosedJaxpr(body, ()), args, apply)
+
+    return trace(lambda *args: evaluate(program, args, apply), program.in_avals)
+
+
+def _places_arrays(eqn: JaxprEqn) -> bool:
+    """Whether a `jit` asks for shardings, which opening it would drop."""
+    shardings = (*eqn.params.get("in_shardings", ()), *eqn.params.get("out_shardings", ()))
+    return any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings)
