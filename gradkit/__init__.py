@@ -1,0 +1,1 @@
+from gradkit.recurrence import scan

@@ -1,0 +1,84 @@
+"""What is worth moving out of a loop, and how many steps to do at once, by platform."""
+
+import math
+from dataclasses import dataclass
+
+from jax.extend.core import JaxprEqn
+
+from gradkit.recurrence._step import Step, aval_of
+
+# Memory that splitting may always use.
+ALLOWANCE = 12 * 2**20
+
+
+@dataclass(frozen=True)
+class Product:
+    """A step's work against a weight, or towards a weight's gradient.
+
+    Attributes:
+        weight: Entries of the weight, all of which each step reads or writes.
+        rows: How many times one step uses each entry.
+    """
+
+    weight: int
+    rows: int
+
+
+@dataclass(frozen=True)
+class Platform:
+    """Thresholds of the cost model.
+
+    Attributes:
+        least_weight: Entries in the smallest weight that repays stacking its operands.
+        full_rows: Rows at which a product runs at the machine's full rate.
+        turns_weights: Whether products in a loop want the contracted axis first.
+    """
+
+    least_weight: int
+    full_rows: int
+    turns_weights: bool
+
+    def gains(self, product: Product) -> bool:
+        """Whether `product` is faster for many steps at once."""
+        return product.weight >= self.least_weight and 0 < product.rows <= self.full_rows // 2
+
+
+CPU = Platform(least_weight=2048, full_rows=512, turns_weights=True)
+# Here each product costs a kernel launch however small it is, and large ones need more rows.
+ACCELERATOR = Platform(least_weight=1, full_rows=8192, turns_weights=False)
+
+
+def weight_product(step: Step, eqn: JaxprEqn) -> Product | None:
+    """The sizes of a `dot_general` between a varying value and a weight; else None."""
+    if eqn.primitive.name != "dot_general" or sum(map(step.varies, eqn.invars)) != 1:
+        return None
+    side = int(step.varies(eqn.invars[1]))
+    contracted, batch = eqn.params["dimension_numbers"]
+    shape = aval_of(eqn.invars[side]).shape
+    rows = math.prod(n for axis, n in enumerate(shape) if axis not in (*contracted[side], *batch[side]))
+    return Product(aval_of(eqn.invars[1 - side]).size, rows)
+
+
+def summed_product(eqn: JaxprEqn) -> Product:
+    """The sizes of a product or scatter whose result goes into a running sum."""
+    weight = aval_of(eqn.outvars[0]).size
+    if eqn.primitive.name == "dot_general":
+        (contracted, _), _ = eqn.params["dimension_numbers"]
+        return Product(weight, math.prod(aval_of(eqn.invars[0]).shape[axis] for axis in contracted))
+    update = eqn.invars[2 if eqn.primitive.name == "scatter-add" else 1]
+    # Scattering an entry costs about what 1,000 rows of a product spend on one, and a pass over
+    # the table what 16 rows do.
+    return Product(weight, 16 + 1000 * aval_of(update).size // max(weight, 1))
+
+
+def block_size(length: int, wanted: int, affordable: int) -> int:
+    """Steps per block: near `wanted`, and a divisor of `length` if one is near.
+
+    Steps that are left over need a second copy of the program, which is slow to compile.
+    """
+    best = min(length, wanted, affordable)
+    if best < 2:
+        return 1
+    near = range(max(2, (best + 1) // 2), min(length, 2 * wanted, affordable) + 1)
+    divisors = [size for size in near if length % size == 0]
+    return min(divisors, key=lambda size: abs(math.log(size / best)), default=best)

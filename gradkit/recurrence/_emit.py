@@ -1,0 +1,137 @@
+"""Run a loop by its plan."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.extend.core import JaxprEqn, Var
+from jax.interpreters import ad
+
+from gradkit._jaxpr import Atom, bind
+from gradkit.recurrence._plan import Plan
+from gradkit.recurrence._stages import Stage
+from gradkit.recurrence._step import aval_of
+from gradkit.recurrence._sums import BlockSum, widen
+from gradkit.recurrence._weights import turn, turned_product
+
+# The carry, and the ys of all steps, filled in as far as the loop has come.
+State = tuple[list[Any], list[Any]]
+
+
+def run_split(plan: Plan, args: Sequence[Any]) -> list[Any]:
+    """The outputs of `plan.loop` on `args`."""
+    loop, step, size = plan.loop, plan.step, plan.block
+    consts, carry, xs = loop.inputs(args)
+    blocks = _Blocks(plan, consts, xs)
+    for total in plan.sums:
+        carry[total.index] = widen(carry[total.index])
+    state = (carry, [_empty_stack(y, loop.length) for y in step.ys])
+
+    def full_block(i: Any, state: State) -> State:
+        return blocks.run(loop.length - (i + 1) * size if loop.reverse else i * size, size, state)
+
+    count, left = divmod(loop.length, size)
+    state = full_block(0, state) if count == 1 else lax.fori_loop(0, count, full_block, state)
+    if left:
+        state = blocks.run(0 if loop.reverse else count * size, left, state)
+    carry, ys = state
+    for total in plan.sums:
+        carry[total.index] = carry[total.index].astype(aval_of(step.carry[total.index]).dtype)
+    return [*carry, *ys]
+
+
+class _Blocks:
+    """Runs blocks of steps on one set of weights and xs."""
+
+    def __init__(self, plan: Plan, consts: list[Any], xs: list[Any]) -> None:
+        self.plan, self.step = plan, plan.step
+        self.xs = dict(zip(self.step.xs, xs, strict=True))
+        env = self.step.environment(consts)
+        self.fixed = dict(zip(plan.hoisted, self.step.compute(plan.hoisted, env), strict=True))
+        self.turned = {}
+        for eqn in plan.turned:
+            (weight,) = self.step.compute([v for v in eqn.invars if not self.step.varies(v)], env)
+            self.turned[eqn] = turn(self.step, eqn, weight)
+
+    def run(self, start: Any, size: int, state: State) -> State:
+        """Advances `state` over the steps at positions `start` to `start + size`."""
+        carry, ys = map(list, state)
+        # Varying values here are stacked over the block; each is computed when first asked for.
+        env = self.fixed | {var: _rows(x, start, size) for var, x in self.xs.items()}
+
+        def value(atom: Atom) -> Any:
+            return self.step.compute([atom], env, self._for_all_steps)[0]
+
+        for stage in self.plan.stages:
+            stage_carry, stage_ys, written = self._loop(
+                stage,
+                start,
+                size,
+                {var: value(var) for var in stage.reads},
+                ([carry[i] for i in stage.carry], [ys[i] for i in stage.ys]),
+            )
+            env.update(zip(stage.writes, written, strict=True))
+            for index, new in zip(stage.carry, stage_carry, strict=True):
+                carry[index] = new
+            for index, new in zip(stage.ys, stage_ys, strict=True):
+                ys[index] = new
+        direct = {index for stage in self.plan.stages for index in stage.ys}
+        for index, y in enumerate(self.step.ys):
+            if index not in direct:
+                rows = value(y) if self.step.varies(y) else lax.broadcast(value(y), (size,))
+                ys[index] = _put_rows(ys[index], rows, start)
+        for total in self.plan.sums:
+            carry[total.index] = BlockSum(self.step, total, size, value).add_to(carry[total.index])
+        return carry, ys
+
+    def _for_all_steps(self, eqn: JaxprEqn, args: Sequence[Any]) -> list[Any]:
+        axes = [0 if self.step.varies(atom) else None for atom in eqn.invars]
+        if 0 not in axes:
+            return bind(eqn, args)
+        return jax.vmap(lambda *args: bind(eqn, args), axes)(*args)
+
+    def _for_one_step(self, eqn: JaxprEqn, args: Sequence[Any]) -> list[Any]:
+        if eqn in self.turned:
+            return turned_product(self.step, eqn, args, self.turned[eqn])
+        return bind(eqn, args)
+
+    def _loop(self, stage: Stage, start: Any, size: int, reads: dict[Var, Any], state: State) -> Any:
+        """Runs one stage. Returns its carry, its ys, and the stacks that it writes."""
+        step, loop = self.step, self.plan.loop
+
+        def body(i: Any, state: Any) -> Any:
+            carry, ys, stacks = state
+            i = size - 1 - i if loop.reverse else i
+            env = self.fixed | {var: _row(stack, i) for var, stack in reads.items()}
+            env.update((var, _row(self.xs[var], start + i)) for var in stage.xs)
+            env.update(zip((step.carry[index] for index in stage.carry), carry, strict=True))
+            roots = [step.next_carry[index] for index in stage.carry]
+            outputs = [step.ys[index] for index in stage.ys]
+            values = iter(
+                step.compute([*roots, *outputs, *stage.writes], env, self._for_one_step, stage.effects)
+            )
+            return (
+                [next(values) for _ in carry],
+                [_put_rows(y, next(values)[None], start + i) for y in ys],
+                [_put_rows(stack, next(values)[None], i) for stack in stacks],
+            )
+
+        stacks = [_empty_stack(var, size) for var in stage.writes]
+        return lax.fori_loop(0, size, body, (*state, stacks), unroll=min(loop.unroll, size))
+
+
+def _empty_stack(atom: Atom, length: int) -> Any:
+    return lax.broadcast(ad.zeros_like_aval(atom.aval), (length,))
+
+
+def _row(stack: Any, index: Any) -> Any:
+    return lax.dynamic_index_in_dim(stack, index, keepdims=False, allow_negative_indices=False)
+
+
+def _rows(stack: Any, start: Any, size: int) -> Any:
+    return lax.dynamic_slice_in_dim(stack, start, size, allow_negative_indices=False)
+
+
+def _put_rows(stack: Any, rows: Any, start: Any) -> Any:
+    return lax.dynamic_update_slice_in_dim(stack, rows, start, 0, allow_negative_indices=False)

@@ -1,0 +1,178 @@
+"""The equation that `gk.scan` leaves in a program.
+
+It has the parameters and the meaning of JAX's scan, and holds the step unsplit. Every
+transform turns it into more equations of the same kind, and the step is split only when
+the program is lowered. Splitting therefore has to get values right, never derivatives,
+and a pass may rewrite the `jaxpr` parameter as it would that of a scan.
+
+One parameter is added. `spare` is how many bytes splitting may use beyond its fixed
+allowance, which differentiation raises in proportion to what it stores anyway.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+import jax
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive
+from jax.extend.core.primitives import scan_p
+from jax.interpreters import ad, batching, mlir
+from jax.interpreters import partial_eval as pe
+
+from gradkit._jaxpr import Apply, Loop, bind, evaluate, merge, select, trace
+from gradkit.recurrence._emit import run_split
+from gradkit.recurrence._plan import make_plan
+from gradkit.recurrence._residuals import split_known
+from gradkit.recurrence._step import is_array
+from gradkit.recurrence._transpose import transposed
+
+T = TypeVar("T")
+
+loop_p = Primitive("gradkit_scan")
+loop_p.multiple_results = True
+
+
+def with_splitting(spare: int = 0, apply: Apply = bind) -> Apply:
+    """An `apply` for `evaluate` that swaps each scan for this primitive."""
+    return lambda eqn, args: apply(_to_loop(eqn, spare), args)
+
+
+def _to_loop(eqn: JaxprEqn, spare: int) -> JaxprEqn:
+    if eqn.primitive is not scan_p or not all(map(is_array, eqn.invars)):
+        return eqn
+    return eqn.replace(primitive=loop_p, params={**eqn.params, "spare": spare})
+
+
+def _to_scan(eqn: JaxprEqn) -> JaxprEqn:
+    params = {name: value for name, value in eqn.params.items() if name != "spare"}
+    return eqn.replace(primitive=scan_p, params=params)
+
+
+_derived: WeakKeyDictionary[ClosedJaxpr, dict[Hashable, Any]] = WeakKeyDictionary()
+
+
+def _derive(params: dict[str, Any], args: Sequence[Any], what: Hashable, make: Callable[[], T]) -> T:
+    """Keeps what a rule derives from a body, so that eager calls do not compile again."""
+    options = tuple(item for item in sorted(params.items()) if item[0] != "jaxpr")
+    key = (what, options, tuple(map(_aval, args)))
+    known = _derived.setdefault(params["jaxpr"], {})
+    if key not in known:
+        known[key] = make()
+    return known[key]
+
+
+def _aval(value: Any) -> Any:
+    if isinstance(value, (ad.Zero, ad.UndefinedPrimal, jax.core.Tracer)):
+        return value.aval
+    return jax.typeof(value)
+
+
+def _run(*args: Any, platform: str | None, spare: int, **params: Any) -> Sequence[Any]:
+    loop = Loop.of(params)
+    plan = make_plan(loop, platform, spare)
+    return scan_p.bind(*args, **params) if plan is None else run_split(plan, args)
+
+
+@partial(jax.jit, static_argnums=0)
+def _run_compiled(params: tuple[tuple[str, Any], ...], *args: Any) -> Sequence[Any]:
+    return _run(*args, platform=jax.default_backend(), **dict(params))
+
+
+def _abstract_eval(*avals: Any, spare: int, **params: Any) -> Any:
+    return scan_p.abstract_eval(*avals, **params)
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, spare: int, **params: Any) -> Any:
+    moving = tuple(not isinstance(tangent, ad.Zero) for tangent in tangents)
+    zeros = select(tangents, moving, False)
+    args = [*primals, *select(tangents, moving)]
+
+    def make() -> tuple[ClosedJaxpr, list[bool], list[Any]]:
+        seen: list[Any] = []
+
+        def rule(*args: Any) -> list[Any]:
+            xs, dxs = args[: len(primals)], merge(moving, args[len(primals) :], zeros)
+            outs, douts = ad.primitive_jvps[scan_p](xs, dxs, **params)
+            moved = [not isinstance(dout, ad.Zero) for dout in douts]
+            seen[:] = moved, select(douts, moved, False)
+            return [*outs, *select(douts, moved)]
+
+        return trace(rule, map(_aval, args)), seen[0], seen[1]
+
+    program, moved, zeros_out = _derive(params, args, ("jvp", moving), make)
+    outs = evaluate(program, args, with_splitting(spare))
+    return outs[: len(moved)], merge(moved, outs[len(moved) :], zeros_out)
+
+
+def _partial_eval(staging: Any, *tracers: Any, spare: int, **params: Any) -> list[Any]:
+    unknown = tuple(not tracer.pval.is_known() for tracer in tracers)
+    halves = _derive(
+        params,
+        tracers,
+        ("partial_eval", unknown),
+        lambda: split_known(Loop.of(params), list(map(_aval, tracers)), unknown),
+    )
+
+    def stage(eqn: JaxprEqn, args: Sequence[Any]) -> list[Any]:
+        out = staging.default_process_primitive(eqn.primitive, args, eqn.params)
+        return out if eqn.primitive.multiple_results else [out]
+
+    spare = max(spare, halves.spare)
+    known = [tracer.pval.get_known() for tracer in select(tracers, unknown, False)]
+    outs = evaluate(halves.known, known, with_splitting(spare))
+    count = halves.waits.count(False)
+    later = [*outs[count:], *select(tracers, unknown)]
+    staged = evaluate(halves.unknown, later, with_splitting(spare, stage))
+    return merge(halves.waits, staged, outs[:count])
+
+
+def _transpose(cotangents: Sequence[Any], *args: Any, spare: int, **params: Any) -> list[Any]:
+    linear = tuple(map(ad.is_undefined_primal, args))
+    nonzero = tuple(not isinstance(cotangent, ad.Zero) for cotangent in cotangents)
+    given = [*select(args, linear, False), *select(cotangents, nonzero)]
+    program = _derive(
+        params,
+        given,
+        ("transpose", linear, nonzero),
+        lambda: trace(partial(transposed, Loop.of(params), linear, nonzero), map(_aval, given)),
+    )
+    return merge(linear, evaluate(program, given, with_splitting(spare)), [None] * len(args))
+
+
+def _batch(axis: Any, args: Sequence[Any], dims: Sequence[Any], *, spare: int, **params: Any) -> Any:
+    out_dims: list[Any] = []
+
+    def rule(*args: Any) -> Any:
+        outs, out_dims[:] = batching.fancy_primitive_batchers[scan_p](axis, args, dims, **params)
+        return outs
+
+    program = trace(rule, map(_aval, args))
+    return evaluate(program, args, with_splitting(spare)), out_dims
+
+
+def _prune(*arguments: Any) -> Any:
+    *flags, eqn = arguments  # JAX's versions pass different numbers of flags
+    used, pruned = pe.dce_rules[scan_p](*flags, _to_scan(eqn))
+    return used, pruned and _to_loop(pruned, eqn.params["spare"])
+
+
+def _split_for_checkpoint(policy: Any, unknown: Any, instantiated: Any, eqn: JaxprEqn) -> Any:
+    rule = pe.partial_eval_jaxpr_custom_rules[scan_p]
+    known, staged, *rest = rule(policy, unknown, instantiated, _to_scan(eqn))
+    spare, call = eqn.params["spare"], known.params["call_jaxpr"]
+    call = trace(lambda *args: evaluate(call, args, with_splitting(spare)), call.in_avals)
+    known = known.replace(params={**known.params, "call_jaxpr": call})
+    return known, _to_loop(staged, spare), *rest
+
+
+loop_p.def_impl(lambda *args, **params: _run_compiled(tuple(sorted(params.items())), *args))
+loop_p.def_effectful_abstract_eval(_abstract_eval)
+ad.primitive_jvps[loop_p] = _jvp
+ad.primitive_transposes[loop_p] = _transpose
+batching.fancy_primitive_batchers[loop_p] = _batch
+pe.custom_partial_eval_rules[loop_p] = _partial_eval
+pe.partial_eval_jaxpr_custom_rules[loop_p] = _split_for_checkpoint
+pe.dce_rules[loop_p] = _prune
+for _platform in ("cpu", None):
+    mlir.register_lowering(loop_p, mlir.lower_fun(partial(_run, platform=_platform)), _platform)

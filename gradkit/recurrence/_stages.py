@@ -1,0 +1,167 @@
+"""Decide which equations must run one step at a time, and in which loop.
+
+Equations on a cycle through the carry need a loop. A product that is on no cycle does not,
+and what comes after it goes to a later loop. So stacked layers run one after another, with
+the product between them done for many steps at once.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Sequence
+from dataclasses import dataclass
+from graphlib import TopologicalSorter
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from jax.extend.core import JaxprEqn, Var
+
+from gradkit._jaxpr import Atom, variables
+from gradkit.recurrence._step import CHEAP, VIEWS, Step, is_movable
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One loop over a block of steps.
+
+    Attributes:
+        carry: Places in the carry that it advances.
+        ys: Places in ys that it writes directly.
+        xs: The xs that it reads directly.
+        reads: Other varying values that it reads, stacked by earlier work.
+        writes: Values that it stacks for later work.
+        effects: Equations that it runs whether or not anything reads them.
+        eqns: All that it runs, cheap ones that are also run elsewhere included.
+    """
+
+    carry: list[int]
+    ys: list[int]
+    xs: list[Var]
+    reads: list[Var]
+    writes: list[Var]
+    effects: list[JaxprEqn]
+    eqns: list[JaxprEqn]
+
+
+class Cycles:
+    """The step's varying equations and carries, grouped by the cycles that they are on.
+
+    A node is an equation, or the index of a carry. `heavy` values are too large to stack, so
+    their maker and readers count as one cycle; so do all equations with effects.
+    """
+
+    def __init__(
+        self, step: Step, carry: Sequence[int], roots: Sequence[Atom], heavy: Collection[Var] = ()
+    ) -> None:
+        self.eqns = [
+            eqn
+            for eqn in step.needed(roots, also=step.effects)
+            if eqn.effects or step.varying_inputs(eqn)
+        ]
+        self.maker: dict[Var, Hashable] = {step.carry[index]: index for index in carry}
+        self.maker.update((var, eqn) for eqn in self.eqns for var in eqn.outvars)
+        inputs: dict[Any, list[Var]] = {eqn: variables(eqn.invars) for eqn in self.eqns}
+        inputs.update((index, variables([step.next_carry[index]])) for index in carry)
+        self.before = {
+            node: [self.maker[var] for var in reads if var in self.maker]
+            for node, reads in inputs.items()
+        }
+        edges = [(earlier, node) for node in inputs for earlier in self.before[node]]
+        self._bound = {*carry, *(eqn for eqn in self.eqns if not is_movable(eqn))}
+        for node, reads in inputs.items():
+            for var in reads:
+                if var in heavy:
+                    self._bound.add(node)
+                    edges += [(node, self.maker[var])] if var in self.maker else []
+        self._bound.update(self.maker[var] for var in heavy if var in self.maker)
+        edges += pairwise([*step.effects, *step.effects[:1]])
+        self.group = _strong_components(list(inputs), edges)
+        self.members: dict[int, list[Any]] = defaultdict(list)
+        for node, group in self.group.items():
+            self.members[group].append(node)
+
+    def needs_loop(self, node: Hashable) -> bool:
+        """Whether `node` must run one step at a time."""
+        return node in self._bound or len(self.members[self.group[node]]) > 1
+
+    def levels(self, moved: Collection[JaxprEqn]) -> dict[Any, int]:
+        """The earliest level for each node: odd ones are loops, and `moved` go in between."""
+        before = {
+            group: {self.group[earlier] for node in nodes for earlier in self.before[node]} - {group}
+            for group, nodes in self.members.items()
+        }
+        level: dict[int, int] = {}
+        for group in TopologicalSorter(before).static_order():
+            node = self.members[group][0]
+            level[group] = max((level[earlier] for earlier in before[group]), default=0)
+            if self.needs_loop(node):
+                level[group] |= 1
+            elif node in moved:
+                level[group] += level[group] % 2
+        return {node: level[group] for node, group in self.group.items()}
+
+
+def _strong_components(nodes: list[Any], edges: list[tuple[Any, Any]]) -> dict[Any, int]:
+    # SciPy takes a moment to import, and only lowering needs it.
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
+    if not nodes:
+        return {}
+    number = {node: i for i, node in enumerate(nodes)}
+    pairs = np.array([(number[a], number[b]) for a, b in edges], np.int32).reshape(-1, 2)
+    matrix = coo_array((np.ones(len(pairs)), tuple(pairs.T)), shape=(len(nodes), len(nodes)))
+    _, labels = connected_components(matrix, connection="strong")
+    return dict(zip(nodes, labels.tolist(), strict=True))
+
+
+def make_stages(
+    step: Step, cycles: Cycles, moved: Collection[JaxprEqn], summed: Sequence[Var]
+) -> list[Stage]:
+    """The loops, in the order they run. `summed` are the values that running sums read."""
+    level = cycles.levels(moved)
+    repeated = _repeated(step, cycles)
+    stacked = {var for var in step.varying if step.producer(var) not in repeated}
+    loops = []
+    for number in sorted({level[node] for node in level if cycles.needs_loop(node)}):
+        bound = [node for node in level if level[node] == number and cycles.needs_loop(node)]
+        carry = [node for node in bound if isinstance(node, int)]
+        outside = {var for var in stacked if level.get(cycles.maker.get(var), 0) != number}
+        roots = [step.next_carry[index] for index in carry]
+        also = [node for node in bound if not isinstance(node, int)]
+        eqns = step.needed(roots, outside | step.fixed, also)
+        own = {var for eqn in eqns if eqn not in repeated for var in eqn.outvars} & step.varying
+        own.update(step.carry[index] for index in carry)
+        loops.append((carry, step.sources(roots, outside, also), eqns, own))
+
+    in_loops = {var for *_, own in loops for var in own}
+    read_by_loops = [var for _, reads, _, _ in loops for var in reads]
+    later_ys = [y for y in variables(step.ys) if y not in in_loops]
+    written = step.sources([*later_ys, *summed, *read_by_loops], in_loops)
+    direct = in_loops.difference(written)
+    return [
+        Stage(
+            carry=carry,
+            ys=[i for i, y in enumerate(step.ys) if step.varies(y) and y in own and y in direct],
+            xs=[var for var in reads if var in step.xs],
+            reads=[var for var in reads if var not in step.xs],
+            writes=[var for var in written if var in own],
+            effects=[eqn for eqn in eqns if eqn.effects],
+            eqns=eqns,
+        )
+        for carry, reads, eqns, own in loops
+    ]
+
+
+def _repeated(step: Step, cycles: Cycles) -> set[JaxprEqn]:
+    """Equations to run again in each loop that needs them, rather than stack their results."""
+    repeated: set[JaxprEqn] = set()
+    free = set(step.xs)
+    for eqn in cycles.eqns:
+        if cycles.needs_loop(eqn):
+            continue
+        if eqn.primitive.name in CHEAP and free.issuperset(step.varying_inputs(eqn)):
+            repeated.add(eqn)
+            free.update(eqn.outvars)
+        elif eqn.primitive.name in VIEWS - {"transpose"}:
+            repeated.add(eqn)
+    return repeated
