@@ -1,0 +1,212 @@
+"""One call of an op: flatten its arguments, and hand JAX the rules that it has right now."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from gradkit._jaxpr import merge, select
+from gradkit.rules._attach import FlatRule, Rules, captured_error, is_inexact, with_rules
+from gradkit.rules._checks import as_arrays, matched_leaves, zeros_for
+from gradkit.rules._closures import holds_tracer, open_closure
+
+Forward = Callable[..., list[Any]]
+
+
+@dataclass(frozen=True)
+class Definition:
+    """An op's function and rules at one moment."""
+
+    name: str
+    fn: Callable[..., Any]
+    bprop: Callable[..., Any] | None = None
+    jvp: Callable[..., Any] | None = None
+    surrogate: bool = False
+
+
+def call(definition: Definition, inputs: dict[str, Any], attributes: dict[str, Any]) -> Any:
+    """Runs an op on its positional `inputs`, given by name."""
+    flat = _Flat(definition, inputs, attributes)
+    forward: Forward = flat.forward
+    leaves = flat.leaves
+    jvp = flat.jvp if definition.jvp else _refusal(definition)
+    rules = Rules(definition.name, len(leaves), jvp, flat.bprop if definition.bprop else None)
+    if holds_tracer([definition.fn, definition.bprop, definition.jvp, attributes]):
+        forward, rules, leaves = _with_closures_opened(forward, rules, leaves, bool(definition.jvp))
+    if definition.jvp or not definition.bprop:
+        return flat.output(with_rules(forward, rules, leaves))
+    if not definition.surrogate:
+        rules = replace(rules, jvp=_implied_jvp(forward, rules))
+    return flat.output(_with_custom_vjp(forward, rules, leaves))
+
+
+class _Flat:
+    """An op's function and rules over flat lists, with every result checked."""
+
+    def __init__(self, definition: Definition, inputs: dict[str, Any], attributes: dict[str, Any]):
+        self._op, self._names, self._attributes = definition, list(inputs), attributes
+        advice = "Put a static setting after a * in the signature, and pass it by keyword."
+        arrays = tuple(
+            as_arrays(value, f"Argument {name} of op {definition.name!r}: {name}", advice)
+            for name, value in inputs.items()
+        )
+        self.leaves, self._inputs = jax.tree.flatten(arrays)
+        self._outputs: Any = None
+
+    def output(self, leaves: Sequence[Any]) -> Any:
+        return self._outputs.unflatten(leaves)
+
+    def forward(self, *leaves: Any) -> list[Any]:
+        out = self._op.fn(*self._inputs.unflatten(leaves), **self._attributes)
+        outs, self._outputs = jax.tree.flatten(as_arrays(out, f"Op {self._op.name!r}: its result"))
+        return outs
+
+    def bprop(self, leaves: Sequence[Any], outs: Sequence[Any], douts: Sequence[Any]) -> list[Any]:
+        source, inputs = f"The bprop of op {self._op.name!r}", self._inputs.unflatten(leaves)
+        args = (*inputs, self.output(outs), self.output(_filled(douts, outs)))
+        result = self._run(self._op.bprop, args, source, [*self._names, "out", "dout"])
+        if not isinstance(result, (tuple, list)) or len(result) != len(inputs):
+            many = isinstance(result, (tuple, list))
+            got = f"{len(result)} entries" if many else "None" if result is None else "no tuple"
+            raise TypeError(
+                f"{source} must return a tuple with one entry for each of its {len(inputs)} "
+                f"positional arguments ({', '.join(self._names)}), but returned {got}. Use None "
+                "for an argument without a gradient, and (grad,) for a single one."
+            )
+        return [
+            leaf
+            for name, entry, like in zip(self._names, result, inputs, strict=True)
+            for leaf in matched_leaves(entry, like, source, f"argument {name}")
+        ]
+
+    def jvp(self, leaves: Sequence[Any], outs: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
+        source, out = f"The jvp of op {self._op.name!r}", self.output(outs)
+        args = (*map(self._inputs.unflatten, (leaves, _filled(tangents, leaves))), out)
+        result = self._run(self._op.jvp, args, source, ["inputs", "tangents", "out"])
+        return matched_leaves(result, out, source, "out")
+
+    def _run(self, rule: Any, args: Sequence[Any], source: str, names: list[str]) -> Any:
+        try:
+            inspect.signature(rule).bind(*args, **self._attributes)
+        except TypeError as error:
+            expected = ", ".join([*names, "*", *self._attributes] if self._attributes else names)
+            raise TypeError(f"{source} must accept ({expected}): {error}.") from None
+        return rule(*args, **self._attributes)
+
+
+def _filled(tangents: Sequence[Any], values: Sequence[Any]) -> list[Any]:
+    pairs = zip(tangents, values, strict=True)
+    return [t if t is not None and is_inexact(value) else zeros_for(value) for t, value in pairs]
+
+
+def _refusal(definition: Definition) -> FlatRule:
+    """The jvp of an op that has none."""
+
+    def refuse(*_: Any) -> list[Any]:
+        if definition.bprop is None:
+            raise NotImplementedError(
+                f"Op {definition.name!r} is being differentiated, but has no backward rule. Give "
+                "it one with def_bprop, or call it on stop_gradient of its arguments."
+            )
+        raise TypeError(
+            f"Op {definition.name!r} has a surrogate bprop and no forward rule, which forward-mode "
+            "differentiation needs. Give it one with def_jvp, or use reverse mode twice."
+        )
+
+    return refuse
+
+
+def _with_custom_vjp(forward: Forward, rules: Rules, leaves: Sequence[Any]) -> list[Any]:
+    def run(*leaves: Any) -> list[Any]:
+        return forward(*leaves)
+
+    def fwd(*leaves: Any) -> Any:
+        # A second derivative differentiates this call, and must meet the rule again.
+        outs = with_rules(forward, rules, leaves)
+        return outs, (leaves, outs)
+
+    def bwd(saved: Any, douts: Sequence[Any]) -> tuple[Any, ...]:
+        assert rules.bprop is not None
+        leaves, outs = jax.tree.map(jnp.asarray, saved)
+        return tuple(rules.bprop(leaves, outs, jax.tree.map(_as_array, douts)))
+
+    run.__name__ = run.__qualname__ = rules.name
+    carrier = jax.custom_vjp(run)
+    carrier.defvjp(fwd, bwd)
+    return carrier(*leaves)
+
+
+def _as_array(cotangent: Any) -> Any:
+    return None if jnp.result_type(cotangent) == jax.dtypes.float0 else jnp.asarray(cotangent)
+
+
+def _implied_jvp(forward: Forward, rules: Rules) -> FlatRule:
+    """The forward rule of an exact op, which `jax.hessian` needs.
+
+    It is the bprop's transpose where JAX can form that, because the function itself may be
+    opaque or unstable to differentiate. Otherwise it is the function's own derivative.
+    """
+
+    def jvp(inputs: Sequence[Any], outs: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
+        moving, inexact = [t is not None for t in tangents], [is_inexact(out) for out in outs]
+        point, direction, blank = select(inputs, moving), select(tangents, moving), [None] * len(outs)
+
+        def backward(douts: list[Any]) -> list[Any]:
+            assert rules.bprop is not None
+            cotangents = rules.bprop(inputs, outs, merge(inexact, douts, blank))
+            return _filled(select(cotangents, moving), point)
+
+        def function(*point: Any) -> list[Any]:
+            return select(forward(*merge(moving, point, select(inputs, moving, False))), inexact)
+
+        try:
+            (douts,) = jax.linear_transpose(backward, select(outs, inexact))(direction)
+        except (AssertionError, NotImplementedError, TypeError, ValueError):
+            _, douts = jax.jvp(function, point, direction)
+        return merge(inexact, douts, blank)
+
+    return jvp
+
+
+def _with_closures_opened(
+    forward: Forward, rules: Rules, leaves: list[Any], has_jvp: bool
+) -> tuple[Forward, Rules, list[Any]]:
+    """The same call, with what its functions close over as further inputs."""
+    count = len(leaves)
+    opened, frozen = open_closure(forward, *leaves)
+    outs = jax.eval_shape(opened, frozen, *leaves)
+
+    def refuse(*_: Any) -> list[Any]:
+        raise captured_error(rules.name)
+
+    guard = Rules(rules.name, len(frozen), refuse, None)
+    inputs = [*leaves, *(with_rules(lambda *values: list(values), guard, frozen) if frozen else ())]
+
+    def open_rule(rule: FlatRule, backward: bool) -> FlatRule:
+        opened, captured = open_closure(rule, leaves, outs, outs if backward else leaves)
+        own = slice(len(inputs), len(inputs) + len(captured))
+        inputs.extend(captured)
+
+        def run(inputs: Sequence[Any], outs: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
+            like = outs if backward else inputs[:count]
+            # Keys and integers have no tangent, and the traced rule does not read their place.
+            given = [
+                x if not is_inexact(x) else jnp.zeros_like(x) if t is None else t
+                for t, x in zip(tangents, like, strict=False)
+            ]
+            result = opened(inputs[own], inputs[:count], outs, given)
+            return [*result, *[None] * (len(inputs) - count)] if backward else result
+
+        return run
+
+    jvp = open_rule(rules.jvp, backward=False) if has_jvp else rules.jvp
+    bprop = rules.bprop and open_rule(rules.bprop, backward=True)
+    end = count + len(frozen)
+    return (
+        lambda *inputs: opened(inputs[count:end], *inputs[:count]),
+        Rules(rules.name, len(inputs), jvp, bprop),
+        inputs,
+    )

@@ -1,0 +1,85 @@
+"""Check what goes into an op and what comes out of its rules."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gradkit.rules._attach import is_inexact
+
+
+def as_arrays(tree: Any, label: str, advice: str = "") -> Any:
+    """`tree` with every leaf a JAX array. `label` names the tree in an error."""
+
+    def convert(path: Any, leaf: Any) -> Any:
+        if isinstance(leaf, jax.Array):
+            return leaf
+        try:
+            return jnp.asarray(leaf)
+        except (TypeError, ValueError, OverflowError) as error:
+            raise TypeError(
+                f"{label}{jax.tree_util.keystr(path)} must be an array or a pytree of arrays, "
+                f"but is {leaf!r}. {advice}".strip()
+            ) from error
+
+    return jax.tree.map_with_path(convert, tree)
+
+
+def zeros_for(value: Any) -> Any:
+    """What a rule is shown where nothing moves: zeros of the same dtype, or None for a key."""
+    return None if jnp.issubdtype(value.dtype, jax.dtypes.prng_key) else jnp.zeros_like(value)
+
+
+def matched_leaves(result: Any, like: Any, source: str, label: str) -> list[Any]:
+    """One tangent or None for each leaf of `like`, from a rule's `result`.
+
+    Args:
+        result: Has the structure of `like`, with None in place of any part that is zero.
+        like: The argument or output that `result` is a derivative for.
+        source: Names the rule and its op.
+        label: Names `like`.
+    """
+
+    def structure_error() -> TypeError:
+        return TypeError(
+            f"{source} returned the structure {jax.tree.structure(result)} for {label}, "
+            f"which has the structure {jax.tree.structure(like)}."
+        )
+
+    entries, structure = jax.tree.flatten_with_path(result, is_leaf=lambda node: node is None)
+    try:
+        parts = structure.flatten_up_to(like)
+    except ValueError as error:
+        raise structure_error() from error
+    leaves: list[Any] = []
+    for (path, entry), part in zip(entries, parts, strict=True):
+        if entry is None:
+            leaves += [None] * len(jax.tree.leaves(part))
+        elif isinstance(part, jax.Array):
+            leaves.append(_matched(entry, part, source, label + jax.tree_util.keystr(path)))
+        else:
+            raise structure_error()
+    return leaves
+
+
+def _matched(entry: Any, like: Any, source: str, label: str) -> Any:
+    if getattr(entry, "dtype", None) != jax.dtypes.float0:
+        entry = as_arrays(entry, f"{source} returned something else for {label}: it")
+    if np.shape(entry) != like.shape:
+        raise ValueError(
+            f"{source} returned shape {np.shape(entry)} for {label}, which has shape {like.shape}. "
+            "If the op broadcasts it, sum over the broadcast axes."
+        )
+    if not is_inexact(like):
+        return None
+    if entry.dtype == like.dtype:
+        return entry
+    # A Python number has no precision of its own, so either side being one is no mistake.
+    weak = jax.typeof(entry).weak_type or (jax.typeof(like).weak_type and is_inexact(entry))
+    if weak and (jnp.iscomplexobj(like) or not jnp.iscomplexobj(entry)):
+        return entry.astype(like.dtype)
+    raise TypeError(
+        f"{source} returned dtype {entry.dtype} for {label}, which has dtype {like.dtype}. "
+        "Cast it with astype, or take the real part for a real value."
+    )

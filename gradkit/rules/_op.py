@@ -1,0 +1,179 @@
+"""`gk.op` and the ops that it makes."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, TypeVar, overload
+
+import jax
+
+from gradkit._jaxpr import is_tracing
+from gradkit.rules._call import Definition, call
+from gradkit.rules._closures import holds_tracer
+from gradkit.rules._registry import is_builtin, register, registry
+
+Rule = TypeVar("Rule", bound=Callable[..., Any])
+
+
+class Op:
+    """A function with its own derivative rules. `gk.op` makes one."""
+
+    def __init__(self, definition: Definition) -> None:
+        functools.update_wrapper(self, definition.fn, updated=())
+        self._definition = definition
+        self._signature = inspect.signature(definition.fn)
+        self._called = False
+
+    @property
+    def name(self) -> str:
+        """Its name in `gk.registry()` and in errors."""
+        return self._definition.name
+
+    @property
+    def bprop(self) -> Callable[..., Any] | None:
+        """Its backward rule, if it has one."""
+        return self._definition.bprop
+
+    @property
+    def surrogate(self) -> bool:
+        """Whether the backward rule is something other than the true derivative."""
+        return self._definition.surrogate
+
+    def __repr__(self) -> str:
+        return f"<op {self.name}{self._signature}>"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            bound = self._signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise TypeError(f"Op {self.name!r}: {error}.") from None
+        bound.apply_defaults()
+        inputs: dict[str, Any] = {}
+        for name, value in bound.arguments.items():
+            kind = self._signature.parameters[name].kind
+            if kind is inspect.Parameter.VAR_POSITIONAL:
+                inputs.update((f"{name}[{i}]", item) for i, item in enumerate(value))
+            elif kind < inspect.Parameter.VAR_POSITIONAL:
+                inputs[name] = value
+        for name, value in bound.kwargs.items():
+            if holds_tracer(value, depth=0):
+                raise TypeError(
+                    f"Op {self.name!r}: the keyword-only argument {name} is a static attribute, "
+                    "but got a traced value. Make it positional, or static in the enclosing jit."
+                )
+        self._called = True
+        return call(self._definition, inputs, bound.kwargs)
+
+    @overload
+    def def_bprop(self, rule: Rule, *, surrogate: bool = False) -> Rule: ...
+    @overload
+    def def_bprop(self, *, surrogate: bool = False) -> Callable[[Rule], Rule]: ...
+    def def_bprop(self, rule: Any = None, *, surrogate: bool = False) -> Any:
+        """Sets the backward rule. Use it as a decorator, bare or with `surrogate`.
+
+        Args:
+            rule: Called as `rule(*inputs, out, dout, **attributes)`. Returns a tuple with one
+                entry per input, shaped like it; None means zero, at any depth.
+            surrogate: True if the rule is not the function's true derivative.
+
+        Returns:
+            `rule`, unchanged.
+        """
+        if rule is None:
+            return functools.partial(self.def_bprop, surrogate=surrogate)
+        self._redefine(bprop=_checked(rule, "def_bprop"), surrogate=bool(surrogate))
+        return rule
+
+    def def_jvp(self, rule: Rule) -> Rule:
+        """Sets the forward rule, for `jax.jvp` and `jax.jacfwd`. Reverse mode keeps the bprop.
+
+        Args:
+            rule: Called as `rule(inputs, tangents, out, **attributes)`, with one entry per
+                input in the first two. Returns the tangent of `out`.
+
+        Returns:
+            `rule`, unchanged.
+        """
+        self._redefine(jvp=_checked(rule, "def_jvp"))
+        return rule
+
+    def with_bprop(self, rule: Callable[..., Any], *, surrogate: bool = True) -> "Op":
+        """A new op with the same function and this backward rule, and no forward rule.
+
+        The original is unchanged, and nothing is registered.
+
+        Example:
+            >>> leaky = gk.nn.relu.with_bprop(lambda x, out, dout: (jnp.where(x > 0, 1, 0.5) * dout,))
+            >>> print(leaky(-2.0), jax.grad(leaky)(-2.0), jax.grad(gk.nn.relu)(-2.0))
+            0.0 0.5 0.0
+        """
+        rule = _checked(rule, "with_bprop")
+        return Op(replace(self._definition, bprop=rule, jvp=None, surrogate=bool(surrogate)))
+
+    def _redefine(self, **changes: Any) -> None:
+        old = self._definition
+        builtin = is_builtin(_origin(old.fn)) and registry().get(self.name) is self
+        if builtin and not is_builtin(_origin(changes.get("bprop") or changes["jvp"])):
+            raise ValueError(
+                f"The rules of the built-in op {self.name!r} cannot be changed in place, since "
+                "other code relies on them. Use its with_bprop, which returns a new op."
+            )
+        self._definition = replace(old, **changes)
+        self._forget_traces()
+
+    def _forget_traces(self) -> None:
+        """Makes jitted functions that hold this op's rules trace again."""
+        # An op defined inside a traced function is defined anew by each trace. Clearing then
+        # would have two such functions compile each other again forever.
+        if self._called and not is_tracing():
+            jax.clear_caches()
+            self._called = False
+
+
+@overload
+def op(fn: Callable[..., Any], *, name: str | None = None) -> Op: ...
+@overload
+def op(*, name: str | None = None) -> Callable[[Callable[..., Any]], Op]: ...
+def op(fn: Any = None, *, name: str | None = None) -> Any:
+    """Makes a function an op: JAX differentiates it by the rules that you give it.
+
+    Args:
+        fn: Its positional arguments are arrays or pytrees of them. Its keyword-only arguments
+            are static attributes, which the rules receive too.
+        name: The name in `gk.registry()`; by default the function's own. Defining the same
+            function again replaces the entry. Any other clash is an error.
+
+    Example:
+        >>> @gk.op
+        ... def binarize(x, *, threshold=0.0):
+        ...     return jnp.where(x > threshold, 1.0, -1.0)
+        >>> @binarize.def_bprop(surrogate=True)
+        ... def binarize_bprop(x, out, dout, *, threshold):
+        ...     return (dout * (jnp.abs(x - threshold) <= 1),)
+        >>> print(jax.grad(lambda x: binarize(x).sum())(jnp.array([-2.0, 0.5])))
+        [0. 1.]
+    """
+    if fn is None:
+        return functools.partial(op, name=name)
+    if not callable(fn):
+        raise TypeError(f"gk.op takes a function, but got {fn!r}. Name it with gk.op(name=...).")
+    name = getattr(fn, "__name__", None) if name is None else name
+    if not isinstance(name, str) or not name:
+        raise TypeError(f"The op made from {fn!r} needs a name: use gk.op(fn, name='...').")
+    new = Op(Definition(name, fn))
+    if (old := register(new, _origin(fn))) is not None:
+        old._forget_traces()
+    return new
+
+
+def _origin(fn: Any) -> str:
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    return f"{getattr(fn, '__module__', None)}.{getattr(fn, '__qualname__', type(fn).__qualname__)}"
+
+
+def _checked(rule: Any, method: str) -> Any:
+    if not callable(rule):
+        raise TypeError(f"{method} takes a function, but got {rule!r}.")
+    return rule
