@@ -3,7 +3,17 @@
 from gradkit._jaxpr._graph import Graph, nbytes, variables
 from gradkit._jaxpr._loop import Loop
 from gradkit._jaxpr._partial import merge, partial_eval, select
-from gradkit._jaxpr._walk import Apply, Atom, bind, declare_composite, evaluate, inline, is_tracing, trace
+from gradkit._jaxpr._walk import (
+    Apply,
+    Atom,
+    bind,
+    declare_composite,
+    evaluate,
+    inline,
+    is_tracing,
+    row_type,
+    trace,
+)
 
 __all__ = [
     "Apply",
@@ -18,6 +28,7 @@ __all__ = [
     "merge",
     "nbytes",
     "partial_eval",
+    "row_type",
     "select",
     "trace",
     "variables",

@@ -23,12 +23,22 @@ def declare_composite(primitive: Primitive) -> None:
     _COMPOSITES.add(primitive)
 
 
+def _from_core(name: str) -> Any:
+    """A function that later versions have moved from `jax.core` to `jax.extend.core`."""
+    return getattr(jax.extend.core, name, None) or getattr(jax.core, name)
+
+
 def is_tracing() -> bool:
     """Whether this call is inside any of JAX's transforms."""
-    core: Any = jax.extend.core if hasattr(jax.extend.core, "get_opaque_trace_state") else jax.core
+    state = _from_core("get_opaque_trace_state")
     with jax.core.eval_context():
-        outside = core.get_opaque_trace_state()
-    return core.get_opaque_trace_state() != outside
+        outside = state()
+    return state() != outside
+
+
+def row_type(stack: Any) -> Any:
+    """The type of one row of an array, as a scan's step would see it."""
+    return _from_core("mapped_aval")(len(stack), 0, jax.typeof(stack))
 
 
 def trace(fn: Callable[..., Sequence[Any]], avals: Iterable[Any]) -> ClosedJaxpr:
@@ -42,7 +52,10 @@ def bind(eqn: JaxprEqn, args: Sequence[Any]) -> list[Any]:
     params: Any = eqn.primitive.get_bind_params(eqn.params)
     functions, params = params if isinstance(params, tuple) else ((), params)
     names = source_info_util.current_name_stack() + eqn.source_info.name_stack
-    with source_info_util.user_context(eqn.source_info.traceback, name_stack=names), eqn.ctx.manager:
+    with (
+        source_info_util.user_context(eqn.source_info.traceback, name_stack=names),
+        eqn.ctx.manager,
+    ):
         out = eqn.primitive.bind(*functions, *args, **params)
     return list(out) if eqn.primitive.multiple_results else [out]
 

@@ -1,17 +1,109 @@
 """`gk.scan`."""
 
-from collections.abc import Callable
+from collections.abc import Hashable
+from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import jax
-from jax import lax
+import jax.numpy as jnp
+from jax.extend.core import ClosedJaxpr
+from jax.typing import ArrayLike
 
-from gradkit._jaxpr import evaluate
-from gradkit.recurrence._primitive import with_splitting
+from gradkit._jaxpr import evaluate, is_tracing
+from gradkit.recurrence import _options, _windows
+from gradkit.recurrence._body import Inputs, Shared, reset_values
+from gradkit.recurrence._rows import check_rows
+from gradkit.recurrence._split import loop
+from gradkit.recurrence._timeline import Timeline
+from gradkit.recurrence._traced import Step, trace_step
 
 
-def scan(step: Callable[..., Any], init: Any, xs: Any = None, length: int | None = None, reverse: bool = False, unroll: int | bool = 1) -> Any:
-    program, shapes = jax.make_jaxpr(
-        lambda: lax.scan(step, init, xs, length, reverse, unroll), return_shape=True
-    )()
-    return jax.tree.unflatten(jax.tree.structure(shapes), evaluate(program, [], with_splitting()))
+def scan(
+    step: Step,
+    init: Any,
+    xs: Any = None,
+    length: int | None = None,
+    reverse: bool = False,
+    unroll: int | bool = 1,
+    *,
+    truncate: _options.Truncate = None,
+    checkpoint: _options.Checkpoint = None,
+    mask: ArrayLike | None = None,
+    reset: ArrayLike | None = None,
+    reset_to: Any = None,
+    param_scales: ArrayLike | None = None,
+) -> tuple[Any, Any]:
+    """`jax.lax.scan`, faster under `grad`, with control over how far back the gradient goes.
+
+    With no keyword-only option, values and derivatives are those of `lax.scan`, up to rounding.
+    Steps are counted in the order they run; arrays keep their order under `reverse`.
+
+    Args:
+        step: `step(carry, x)` returns `(carry, y)`.
+        init: The first carry.
+        xs: A pytree of arrays (T, ...), or None.
+        length: T, if `xs` does not say.
+        reverse: Whether to run from the last position to the first.
+        unroll: Steps per iteration of the compiled loop.
+        truncate: With an integer k, no gradient passes through the carry that enters steps
+            k, 2k, ... Or `gk.Last(rho)`, or `gk.Sliding(k1, k2)`. Values do not change.
+        checkpoint: Recompute in segments of this many steps, or about sqrt(T) for "auto",
+            instead of storing every step. Values and gradients do not change.
+        mask: Boolean, (T,) or (T, B), True for a real step. Elsewhere the carry is held, y is
+            zero, and x, even NaN, reaches no value or gradient. With (T, B), rows must be
+            independent, and B is the first axis of each leaf of the carry, x and y, except for
+            scalars and keys, which all rows share.
+        reset: Shaped like `mask`. Where True, the carry becomes `reset_to` before the step.
+        reset_to: Broadcasts to the carry. By default zeros, with keys left running.
+        param_scales: (T,). Multiplies each step's share of the gradient of what `step` closes
+            over. Gradients of `init` and `xs` are not scaled.
+
+    Returns:
+        The last carry, and each y stacked to (T, ...).
+
+    Example:
+        >>> def last(x, **options):
+        ...     return gk.scan(lambda h, x: (h / 2 + x, None), 0.0, x, **options)[0]
+        >>> print(jax.grad(last)(jnp.ones(4)), jax.grad(last)(jnp.ones(4), truncate=2))
+        [0.125 0.25  0.5   1.   ] [0.  0.  0.5 1. ]
+    """
+    if reset_to is not None and reset is None:
+        raise ValueError("reset_to has no effect without reset, which says where to reset.")
+    if all(option is None for option in (truncate, checkpoint, mask, reset, param_scales)):
+        return loop(step, init, xs, length, reverse, unroll)
+
+    truncate = _options.checked_truncate(truncate)
+    checkpoint = _options.checked_checkpoint(checkpoint)
+    xs = jax.tree.map(jnp.asarray, xs)
+    time = Timeline(_options.count_steps(xs, length), bool(reverse), unroll)
+    inputs = Inputs(
+        xs=jax.tree.leaves(xs),
+        mask=_options.checked_flags("mask", mask, time.length),
+        reset=_options.checked_flags("reset", reset, time.length),
+        scale=_options.checked_scales(param_scales, time.length),
+    )
+    traced, init = trace_step(step, init, xs)
+    check_rows(traced, inputs.mask, inputs.reset)
+    shared = Shared(traced.weights, [] if reset is None else reset_values(reset_to, init))
+
+    run = partial(_windows.run, traced, time, truncate, checkpoint)
+    args = (shared, jax.tree.leaves(init), inputs)
+    if is_tracing():
+        carry, ys = run(*args)
+    else:
+        carry, ys = _run_eagerly(traced.program, (time, truncate, checkpoint), run, args)
+    return jax.tree.structure(init).unflatten(carry), jax.tree.structure(traced.y).unflatten(ys)
+
+
+_programs: WeakKeyDictionary[ClosedJaxpr, dict[Hashable, Any]] = WeakKeyDictionary()
+
+
+def _run_eagerly(step: ClosedJaxpr, options: Hashable, run: Any, args: Any) -> Any:
+    """Like `lax.scan`, compiles nothing when it is called again with the same step."""
+    leaves, structure = jax.tree.flatten(args)
+    known, key = _programs.setdefault(step, {}), (options, structure, *map(jax.typeof, leaves))
+    if key not in known:
+        known[key] = jax.make_jaxpr(run, return_shape=True)(*args)
+    program, shapes = known[key]
+    return jax.tree.structure(shapes).unflatten(evaluate(program, leaves))

@@ -38,7 +38,7 @@ class Rules:
 
 def is_inexact(value: Any) -> bool:
     """Whether `value` is of a type that has gradients."""
-    return jnp.issubdtype(value.dtype, jnp.inexact)
+    return jnp.issubdtype(getattr(value, "dtype", type(value)), jnp.inexact)
 
 
 def with_rules(fn: Callable[..., list[Any]], rules: Rules, inputs: Sequence[Any]) -> list[Any]:
@@ -55,7 +55,9 @@ def captured_error(name: str) -> TypeError:
     )
 
 
-def _primitive(name: str, run: Callable[..., Sequence[Any]], shapes: Callable[..., Any]) -> Primitive:
+def _primitive(
+    name: str, run: Callable[..., Sequence[Any]], shapes: Callable[..., Any]
+) -> Primitive:
     primitive = Primitive(name)
     primitive.multiple_results = True
     primitive.def_impl(run)

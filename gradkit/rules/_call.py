@@ -25,6 +25,7 @@ class Definition:
     bprop: Callable[..., Any] | None = None
     jvp: Callable[..., Any] | None = None
     surrogate: bool = False
+    check: Callable[..., None] | None = None
 
 
 def call(definition: Definition, inputs: dict[str, Any], attributes: dict[str, Any]) -> Any:
@@ -57,16 +58,20 @@ class _Flat:
         self._outputs: Any = None
 
     def output(self, leaves: Sequence[Any]) -> Any:
-        return self._outputs.unflatten(leaves)
+        return self._outputs.unflatten(map(jnp.asarray, leaves))
+
+    def _arguments(self, leaves: Sequence[Any]) -> Any:
+        # JAX hands constants back as Python or NumPy scalars.
+        return self._inputs.unflatten(map(jnp.asarray, leaves))
 
     def forward(self, *leaves: Any) -> list[Any]:
-        out = self._op.fn(*self._inputs.unflatten(leaves), **self._attributes)
+        out = self._op.fn(*self._arguments(leaves), **self._attributes)
         outs, self._outputs = jax.tree.flatten(as_arrays(out, f"Op {self._op.name!r}: its result"))
         return outs
 
     def bprop(self, leaves: Sequence[Any], outs: Sequence[Any], douts: Sequence[Any]) -> list[Any]:
-        source, inputs = f"The bprop of op {self._op.name!r}", self._inputs.unflatten(leaves)
-        args = (*inputs, self.output(outs), self.output(_filled(douts, outs)))
+        source, inputs = f"The bprop of op {self._op.name!r}", self._arguments(leaves)
+        args = (*inputs, self.output(outs), self._outputs.unflatten(_filled(douts, outs)))
         result = self._run(self._op.bprop, args, source, [*self._names, "out", "dout"])
         if not isinstance(result, (tuple, list)) or len(result) != len(inputs):
             many = isinstance(result, (tuple, list))
@@ -84,7 +89,7 @@ class _Flat:
 
     def jvp(self, leaves: Sequence[Any], outs: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
         source, out = f"The jvp of op {self._op.name!r}", self.output(outs)
-        args = (*map(self._inputs.unflatten, (leaves, _filled(tangents, leaves))), out)
+        args = (self._arguments(leaves), self._inputs.unflatten(_filled(tangents, leaves)), out)
         result = self._run(self._op.jvp, args, source, ["inputs", "tangents", "out"])
         return matched_leaves(result, out, source, "out")
 
@@ -99,7 +104,7 @@ class _Flat:
 
 def _filled(tangents: Sequence[Any], values: Sequence[Any]) -> list[Any]:
     pairs = zip(tangents, values, strict=True)
-    return [t if t is not None and is_inexact(value) else zeros_for(value) for t, value in pairs]
+    return [jnp.asarray(t) if t is not None and is_inexact(x) else zeros_for(x) for t, x in pairs]
 
 
 def _refusal(definition: Definition) -> FlatRule:
@@ -130,17 +135,12 @@ def _with_custom_vjp(forward: Forward, rules: Rules, leaves: Sequence[Any]) -> l
 
     def bwd(saved: Any, douts: Sequence[Any]) -> tuple[Any, ...]:
         assert rules.bprop is not None
-        leaves, outs = jax.tree.map(jnp.asarray, saved)
-        return tuple(rules.bprop(leaves, outs, jax.tree.map(_as_array, douts)))
+        return tuple(rules.bprop(*saved, douts))
 
     run.__name__ = run.__qualname__ = rules.name
     carrier = jax.custom_vjp(run)
     carrier.defvjp(fwd, bwd)
     return carrier(*leaves)
-
-
-def _as_array(cotangent: Any) -> Any:
-    return None if jnp.result_type(cotangent) == jax.dtypes.float0 else jnp.asarray(cotangent)
 
 
 def _implied_jvp(forward: Forward, rules: Rules) -> FlatRule:
@@ -152,7 +152,11 @@ def _implied_jvp(forward: Forward, rules: Rules) -> FlatRule:
 
     def jvp(inputs: Sequence[Any], outs: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
         moving, inexact = [t is not None for t in tangents], [is_inexact(out) for out in outs]
-        point, direction, blank = select(inputs, moving), select(tangents, moving), [None] * len(outs)
+        point, direction, blank = (
+            select(inputs, moving),
+            select(tangents, moving),
+            [None] * len(outs),
+        )
 
         def backward(douts: list[Any]) -> list[Any]:
             assert rules.bprop is not None

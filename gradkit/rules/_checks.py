@@ -28,7 +28,8 @@ def as_arrays(tree: Any, label: str, advice: str = "") -> Any:
 
 def zeros_for(value: Any) -> Any:
     """What a rule is shown where nothing moves: zeros of the same dtype, or None for a key."""
-    return None if jnp.issubdtype(value.dtype, jax.dtypes.prng_key) else jnp.zeros_like(value)
+    is_key = jnp.issubdtype(jax.typeof(value).dtype, jax.dtypes.prng_key)
+    return None if is_key else jnp.zeros_like(value)
 
 
 def matched_leaves(result: Any, like: Any, source: str, label: str) -> list[Any]:

@@ -18,7 +18,8 @@ from gradkit._jaxpr import evaluate, trace
 def holds_tracer(value: Any, depth: int = 4) -> bool:
     """Whether a traced value is among `value`'s leaves, or in the closures of its functions."""
     return any(
-        isinstance(leaf, jax.core.Tracer) or (depth > 0 and holds_tracer(list(_held(leaf)), depth - 1))
+        isinstance(leaf, jax.core.Tracer)
+        or (depth > 0 and holds_tracer(list(_held(leaf)), depth - 1))
         for leaf in _leaves(value)
     )
 

@@ -62,6 +62,8 @@ class Op:
                     f"Op {self.name!r}: the keyword-only argument {name} is a static attribute, "
                     "but got a traced value. Make it positional, or static in the enclosing jit."
                 )
+        if self._definition.check is not None:
+            self._definition.check(*bound.args)
         self._called = True
         return call(self._definition, inputs, bound.kwargs)
 
@@ -104,7 +106,9 @@ class Op:
         The original is unchanged, and nothing is registered.
 
         Example:
-            >>> leaky = gk.nn.relu.with_bprop(lambda x, out, dout: (jnp.where(x > 0, 1, 0.5) * dout,))
+            >>> def leak(x, out, dout):
+            ...     return (jnp.where(x > 0, dout, dout / 2),)
+            >>> leaky = gk.nn.relu.with_bprop(leak)
             >>> print(leaky(-2.0), jax.grad(leaky)(-2.0), jax.grad(gk.nn.relu)(-2.0))
             0.0 0.5 0.0
         """
@@ -165,6 +169,16 @@ def op(fn: Any = None, *, name: str | None = None) -> Any:
     if (old := register(new, _origin(fn))) is not None:
         old._forget_traces()
     return new
+
+
+def checked_by(check: Callable[..., None]) -> Callable[[Op], Op]:
+    """Has a built-in op show `check` its inputs before they are converted or traced."""
+
+    def decorate(target: Op) -> Op:
+        target._definition = replace(target._definition, check=check)
+        return target
+
+    return decorate
 
 
 def _origin(fn: Any) -> str:

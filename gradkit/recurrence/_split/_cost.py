@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from jax.extend.core import JaxprEqn
 
-from gradkit.recurrence._step import Step, aval_of
+from gradkit.recurrence._split._step import Step, aval_of
 
 # Memory that splitting may always use.
 ALLOWANCE = 12 * 2**20
@@ -55,7 +55,9 @@ def weight_product(step: Step, eqn: JaxprEqn) -> Product | None:
     side = int(step.varies(eqn.invars[1]))
     contracted, batch = eqn.params["dimension_numbers"]
     shape = aval_of(eqn.invars[side]).shape
-    rows = math.prod(n for axis, n in enumerate(shape) if axis not in (*contracted[side], *batch[side]))
+    rows = math.prod(
+        n for axis, n in enumerate(shape) if axis not in (*contracted[side], *batch[side])
+    )
     return Product(aval_of(eqn.invars[1 - side]).size, rows)
 
 
@@ -71,8 +73,8 @@ def summed_product(eqn: JaxprEqn) -> Product:
     return Product(weight, 16 + 1000 * aval_of(update).size // max(weight, 1))
 
 
-def block_size(length: int, wanted: int, affordable: int) -> int:
-    """Steps per block: near `wanted`, and a divisor of `length` if one is near.
+def divisor_near(length: int, wanted: int, affordable: int) -> int:
+    """Steps per block: at most `affordable`, near `wanted`, and dividing `length` if it can.
 
     Steps that are left over need a second copy of the program, which is slow to compile.
     """

@@ -23,7 +23,8 @@ from gradkit._jaxpr import (
     trace,
     variables,
 )
-from gradkit.recurrence._step import CHEAP, Step
+from gradkit.recurrence._split._scaled import scaled_p
+from gradkit.recurrence._split._step import CHEAP, Step
 
 _SMOOTH_READERS = CHEAP - {"max", "min"} | {"dot_general", "conv_general_dilated", "gather"}
 
@@ -49,9 +50,7 @@ def split_known(loop: Loop, avals: Sequence[Any], unknown: Sequence[bool]) -> Ha
     """Splits `loop` into what its known inputs determine, and the rest."""
     first, second, unknown_in, waits = _split_body(loop, unknown)
     late_consts, late_carry, _ = loop.inputs(unknown_in)
-    early = Loop(
-        first, late_consts.count(False), late_carry.count(False), *_options(loop)
-    )
+    early = Loop(first, late_consts.count(False), late_carry.count(False), *_options(loop))
     late = Loop(second, sum(late_consts), sum(late_carry), *_options(loop))
     step = Step(early, inline(first, keep_rules=True))
     count = waits.count(False)
@@ -74,7 +73,11 @@ def split_known(loop: Loop, avals: Sequence[Any], unknown: Sequence[bool]) -> Ha
             values = step.compute([*outputs, *stored], fixed | inputs, also=step.effects)
             return early.outputs(values)
 
-        carry, ys = lax.scan(body, init, xs, *_options(loop)) if outputs or stored or step.effects else ([], [])
+        carry, ys = (
+            lax.scan(body, init, xs, *_options(loop))
+            if outputs or stored or step.effects
+            else ([], [])
+        )
         env.update(zip(step.xs, xs, strict=True))
         return [*carry, *ys, *step.compute([*kept_xs, *kept_fixed], env), *select(args, handed_on)]
 
@@ -124,7 +127,9 @@ def _read_exactly(second: ClosedJaxpr, residuals: Sequence[Atom]) -> set[Var]:
     graph = Graph(inline(second, keep_rules=True))
     opaque = [eqn for eqn in graph.eqns if eqn.primitive.name not in _SMOOTH_READERS]
     read = {var for eqn in opaque for var in variables(eqn.invars)}
-    return set(variables(atom for atom, var in zip(residuals, graph.inputs, strict=False) if var in read))
+    return set(
+        variables(atom for atom, var in zip(residuals, graph.inputs, strict=False) if var in read)
+    )
 
 
 def _choose_stored(step: Step, residuals: Sequence[Atom], exact: set[Var]) -> list[Var]:
@@ -132,9 +137,16 @@ def _choose_stored(step: Step, residuals: Sequence[Atom], exact: set[Var]) -> li
     wanted = {var for var in variables(residuals) if step.varies(var)}
     stored = [var for var in step.carry if var in wanted]
     at_hand = {*step.xs, *stored}
+    steady: set[Var] = set()  # weights that vary only in how their gradient is scaled
     for eqn in step.eqns:
-        name = eqn.primitive.name
-        cheap = name in CHEAP and all(var in at_hand for var in step.varying_inputs(eqn))
+        name, reads = eqn.primitive.name, step.varying_inputs(eqn)
+        if eqn.primitive is scaled_p:
+            reads = [var for var in reads if var is eqn.invars[0] or var not in step.xs]
+        if steady.issuperset(reads) and not eqn.effects:
+            steady.update(eqn.outvars)
+            at_hand.update(eqn.outvars)
+            continue
+        cheap = name in CHEAP and at_hand.issuperset(reads)
         for var in eqn.outvars:
             if cheap and var not in exact:
                 at_hand.add(var)

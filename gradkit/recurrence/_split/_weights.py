@@ -9,9 +9,9 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from gradkit._jaxpr import Atom, Loop, bind, nbytes, trace
-from gradkit.recurrence._cost import Platform, weight_product
-from gradkit.recurrence._stages import Cycles
-from gradkit.recurrence._step import Step, aval_of
+from gradkit.recurrence._split._cost import Platform, weight_product
+from gradkit.recurrence._split._stages import Cycles
+from gradkit.recurrence._split._step import Step, aval_of
 
 
 def _weight_side(step: Step, eqn: JaxprEqn) -> int:
@@ -109,7 +109,11 @@ def _split_after(step: Step, cycles: Cycles, product: JaxprEqn) -> JaxprEqn | No
     """A split along the weight's free axis, of which some piece is off the product's cycle."""
     (out,) = product.outvars
     readers = step.readers[out]
-    if len(readers) != 1 or readers[0].primitive.name != "split" or _free_axis(step, product) is None:
+    if (
+        len(readers) != 1
+        or readers[0].primitive.name != "split"
+        or _free_axis(step, product) is None
+    ):
         return None
     if readers[0].params["axis"] != (aval_of(out).ndim - 1) * _weight_side(step, product):
         return None
@@ -129,15 +133,24 @@ def _free_axis(step: Step, product: JaxprEqn) -> int | None:
 
 
 def _with_pieces(
-    step: Step, product: JaxprEqn, weight: Any, axis: Any, parts: Sequence[Any], sizes: Sequence[int]
+    step: Step,
+    product: JaxprEqn,
+    weight: Any,
+    axis: Any,
+    parts: Sequence[Any],
+    sizes: Sequence[int],
 ) -> list[Any]:
     """The product of each part with its own piece of the weight."""
     order = 1 if _weight_side(step, product) else -1
-    pieces = [lax.slice_in_dim(weight, a, b, axis=axis) for a, b in pairwise([0, *accumulate(sizes)])]
+    pieces = [
+        lax.slice_in_dim(weight, a, b, axis=axis) for a, b in pairwise([0, *accumulate(sizes)])
+    ]
     return [bind(product, pair[::order])[0] for pair in zip(parts, pieces, strict=True)]
 
 
-def _sum_of_parts(step: Step, product: JaxprEqn, args: Sequence[Any], parts: list[Any]) -> list[Any]:
+def _sum_of_parts(
+    step: Step, product: JaxprEqn, args: Sequence[Any], parts: list[Any]
+) -> list[Any]:
     side = _weight_side(step, product)
     contracted = product.params["dimension_numbers"][0]
     sizes = [part.shape[contracted[1 - side][0]] for part in parts]

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from jax.extend.core import JaxprEqn, Var
 
 from gradkit._jaxpr import Loop, inline, nbytes, variables
-from gradkit.recurrence import _cost
-from gradkit.recurrence._stages import Cycles, Stage, make_stages
-from gradkit.recurrence._step import CHEAP, VIEWS, Step, aval_of, is_array
-from gradkit.recurrence._sums import Sum, find_sums
-from gradkit.recurrence._weights import separate_products, turnable
+from gradkit.recurrence._split import _cost
+from gradkit.recurrence._split._stages import Cycles, Stage, make_stages
+from gradkit.recurrence._split._step import CHEAP, VIEWS, Step, aval_of, is_array
+from gradkit.recurrence._split._sums import Sum, find_sums
+from gradkit.recurrence._split._weights import separate_products, turnable
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,9 @@ def make_plan(loop: Loop, platform: str | None, spare: int) -> Plan | None:
     roots = [*(step.next_carry[index] for index in carry), *step.ys, *summed]
     cycles = Cycles(step, carry, roots, heavy)
 
-    products = {eqn: _cost.weight_product(step, eqn) for eqn in cycles.eqns if not cycles.needs_loop(eqn)}
+    products = {
+        eqn: _cost.weight_product(step, eqn) for eqn in cycles.eqns if not cycles.needs_loop(eqn)
+    }
     products.update((eqn, _cost.summed_product(eqn)) for total in sums for eqn in total.merged)
     moved = {eqn: product for eqn, product in products.items() if product and model.gains(product)}
     stages = make_stages(step, cycles, moved, summed)
@@ -73,7 +75,7 @@ def make_plan(loop: Loop, platform: str | None, spare: int) -> Plan | None:
 
     wanted = max((model.full_rows // product.rows for product in moved.values()), default=2)
     affordable = budget // max(_bytes_per_step(step, stages, summed), 1)
-    block = _cost.block_size(loop.length, wanted, affordable)
+    block = _cost.divisor_near(loop.length, wanted, affordable)
     return Plan(loop, step, stages, sums, hoisted, turned, block) if block > 1 else None
 
 

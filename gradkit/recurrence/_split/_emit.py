@@ -9,11 +9,11 @@ from jax.extend.core import JaxprEqn, Var
 from jax.interpreters import ad
 
 from gradkit._jaxpr import Atom, bind
-from gradkit.recurrence._plan import Plan
-from gradkit.recurrence._stages import Stage
-from gradkit.recurrence._step import aval_of
-from gradkit.recurrence._sums import BlockSum, widen
-from gradkit.recurrence._weights import turn, turned_product
+from gradkit.recurrence._split._plan import Plan
+from gradkit.recurrence._split._stages import Stage
+from gradkit.recurrence._split._step import aval_of
+from gradkit.recurrence._split._sums import BlockSum, widen
+from gradkit.recurrence._split._weights import turn, turned_product
 
 # The carry, and the ys of all steps, filled in as far as the loop has come.
 State = tuple[list[Any], list[Any]]
@@ -96,7 +96,9 @@ class _Blocks:
             return turned_product(self.step, eqn, args, self.turned[eqn])
         return bind(eqn, args)
 
-    def _loop(self, stage: Stage, start: Any, size: int, reads: dict[Var, Any], state: State) -> Any:
+    def _loop(
+        self, stage: Stage, start: Any, size: int, reads: dict[Var, Any], state: State
+    ) -> Any:
         """Runs one stage. Returns its carry, its ys, and the stacks that it writes."""
         step, loop = self.step, self.plan.loop
 
@@ -109,7 +111,9 @@ class _Blocks:
             roots = [step.next_carry[index] for index in stage.carry]
             outputs = [step.ys[index] for index in stage.ys]
             values = iter(
-                step.compute([*roots, *outputs, *stage.writes], env, self._for_one_step, stage.effects)
+                step.compute(
+                    [*roots, *outputs, *stage.writes], env, self._for_one_step, stage.effects
+                )
             )
             return (
                 [next(values) for _ in carry],
@@ -122,7 +126,11 @@ class _Blocks:
 
 
 def _empty_stack(atom: Atom, length: int) -> Any:
-    return lax.broadcast(ad.zeros_like_aval(atom.aval), (length,))
+    aval = aval_of(atom)
+    # JAX's zero for a key is a tangent, not a key.
+    is_key = jax.dtypes.issubdtype(aval.dtype, jax.dtypes.extended)
+    zero = lax.full(aval.shape, 0, aval.dtype) if is_key else ad.zeros_like_aval(aval)
+    return lax.broadcast(zero, (length,))
 
 
 def _row(stack: Any, index: Any) -> Any:

@@ -9,10 +9,12 @@ from jax import lax
 from jax.interpreters import ad
 
 from gradkit._jaxpr import Loop, evaluate, merge, select
-from gradkit.recurrence._sums import widen
+from gradkit.recurrence._split._sums import widen
 
 
-def transposed(loop: Loop, linear: Sequence[bool], nonzero: Sequence[bool], *args: Any) -> list[Any]:
+def transposed(
+    loop: Loop, linear: Sequence[bool], nonzero: Sequence[bool], *args: Any
+) -> list[Any]:
     """Cotangents of a loop's `linear` inputs, from (*other inputs, *`nonzero` cotangents)."""
     linear_consts, linear_carry, linear_xs = loop.inputs(linear)
     const_avals, carry_avals, x_avals = loop.inputs(loop.body.in_avals)
@@ -37,7 +39,9 @@ def transposed(loop: Loop, linear: Sequence[bool], nonzero: Sequence[bool], *arg
         return ([total + widen(d) for total, d in zip(sums, d_consts, strict=True)], d_carry), d_x
 
     sums = [widen(_zeros(aval)) for aval in wanted_avals]
-    d_carry = [_zeros(aval) if d is None else d for d, aval in zip(d_carry, carry_avals, strict=True)]
+    d_carry = [
+        _zeros(aval) if d is None else d for d, aval in zip(d_carry, carry_avals, strict=True)
+    ]
     (sums, d_carry), d_xs = lax.scan(
         backward,
         (sums, d_carry),
@@ -46,7 +50,9 @@ def transposed(loop: Loop, linear: Sequence[bool], nonzero: Sequence[bool], *arg
         not loop.reverse,
         loop.unroll,
     )
-    d_consts = [jnp.astype(total, aval.dtype) for total, aval in zip(sums, wanted_avals, strict=True)]
+    d_consts = [
+        jnp.astype(total, aval.dtype) for total, aval in zip(sums, wanted_avals, strict=True)
+    ]
     return [*d_consts, *select(d_carry, linear_carry), *d_xs]
 
 

@@ -15,7 +15,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
 from gradkit._jaxpr import Atom, bind, variables
-from gradkit.recurrence._step import Step, aval_of
+from gradkit.recurrence._split._step import Step, aval_of
 
 _ADDS = frozenset({"add", "add_any"})
 # Linear in all operands together.
@@ -37,6 +37,7 @@ class Sum:
         through: Linear equations that run once per block, on sums.
         merged: Products and scatters that run once per block, on stacked operands.
         reads: The per-step values that it needs stacked.
+        scale: A per-step scalar that multiplies all terms, if there is one.
     """
 
     index: int
@@ -44,6 +45,7 @@ class Sum:
     through: set[JaxprEqn]
     merged: set[JaxprEqn]
     reads: list[Var]
+    scale: Var | None
 
 
 def find_sums(step: Step) -> list[Sum]:
@@ -84,6 +86,7 @@ def _uses(step: Step, var: Var) -> int:
 def _follow(step: Step, index: int, terms: list[Atom], each_step: set[JaxprEqn]) -> Sum:
     through: set[JaxprEqn] = set()
     merged: set[JaxprEqn] = set()
+    terms, scale = _without_scale(step, terms)
     frontier = terms
     seen = list(terms)
     for _ in range(_MAX_DEPTH):
@@ -98,14 +101,28 @@ def _follow(step: Step, index: int, terms: list[Atom], each_step: set[JaxprEqn])
             elif _merges(step, eqn):
                 merged.add(eqn)
         seen += frontier
-    reads: list[Var] = []
+    reads: list[Var] = [] if scale is None else [scale]
     for var in filter(step.varies, variables(seen)):
         eqn = step.producer(var)
         if eqn is not None and eqn in merged:
             reads += step.varying_inputs(eqn)
         elif eqn not in through:
             reads.append(var)
-    return Sum(index, terms, through, merged, variables(reads))
+    return Sum(index, terms, through, merged, variables(reads), scale)
+
+
+def _without_scale(step: Step, terms: list[Atom]) -> tuple[list[Atom], Var | None]:
+    """Takes a lone term `array * scalar` apart, so that the scalar can go to a small operand."""
+    eqn = step.producer(terms[0]) if len(terms) == 1 else None
+    if eqn is not None and eqn.primitive.name == "convert_element_type":
+        widens = eqn.params["new_dtype"] == _wide(aval_of(eqn.invars[0]).dtype)
+        eqn = step.producer(eqn.invars[0]) if widens else None
+    if eqn is not None and eqn.primitive.name == "mul" and all(map(step.varies, eqn.invars)):
+        scalar, array = sorted(eqn.invars, key=lambda atom: aval_of(atom).ndim)
+        real = jnp.issubdtype(aval_of(scalar).dtype, jnp.floating)
+        if real and aval_of(array).ndim and not aval_of(scalar).ndim:
+            return [array], variables([scalar])[0]
+    return terms, None
 
 
 def _is_linear(step: Step, eqn: JaxprEqn) -> bool:
@@ -163,13 +180,14 @@ class BlockSum:
 
     def _total(self, atom: Any) -> Any:
         if not self._step.varies(atom):
-            return widen(self._value(atom)) * self._size
+            value = widen(self._value(atom))
+            return value * self._scaled(jnp.ones(self._size, value.dtype)).sum()
         if atom not in self._totals:
             eqn = self._step.producer(atom)
             if eqn is not None and eqn in self._sum.through:
                 self._totals.update(zip(eqn.outvars, self._linear(eqn), strict=True))
             elif eqn is None or eqn not in self._sum.merged:
-                self._totals[atom] = widen(self._value(atom)).sum(0)
+                self._totals[atom] = self._scaled(widen(self._value(atom))).sum(0)
             elif eqn.primitive.name == "dot_general":
                 self._totals[atom] = self._product(eqn)
             else:
@@ -201,7 +219,11 @@ class BlockSum:
             return None
         (contracted, _), (batch, _) = eqn.params["dimension_numbers"]
         first, middle = len(batch), aval_of(eqn.invars[0]).ndim - len(contracted)
-        swapped = (*range(first), *range(middle, aval_of(eqn.outvars[0]).ndim), *range(first, middle))
+        swapped = (
+            *range(first),
+            *range(middle, aval_of(eqn.outvars[0]).ndim),
+            *range(first, middle),
+        )
         return eqn if tuple(transpose.params["permutation"]) == swapped else None
 
     def _product(self, eqn: JaxprEqn, swap: bool = False) -> Any:
@@ -212,9 +234,11 @@ class BlockSum:
             tuple(_shifted(batch[side]) for side in sides),
         )
         precision = eqn.params["precision"]
+        left, right = (self._value(eqn.invars[side]) for side in sides)
+        small_left = left.size <= right.size
         return lax.dot_general(
-            self._value(eqn.invars[sides[0]]),
-            self._value(eqn.invars[sides[1]]),
+            self._scaled(left) if small_left else left,
+            right if small_left else self._scaled(right),
             dimensions,
             precision=precision[::-1] if swap and isinstance(precision, tuple) else precision,
             preferred_element_type=_wide(aval_of(eqn.outvars[0]).dtype),
@@ -229,12 +253,24 @@ class BlockSum:
             mode = lax.GatherScatterMode.CLIP
         else:
             _, index, update = eqn.invars
-            indices, old, mode = self._stack(index), eqn.params["dimension_numbers"], eqn.params["mode"]
+            indices, old, mode = (
+                self._stack(index),
+                eqn.params["dimension_numbers"],
+                eqn.params["mode"],
+            )
             dimensions = old._replace(
                 update_window_dims=_shifted(old.update_window_dims),
                 scatter_indices_batching_dims=_shifted(old.scatter_indices_batching_dims),
             )
-        return lax.scatter_add(start, indices, widen(self._stack(update)), dimensions, mode=mode)
+        updates = self._scaled(widen(self._stack(update)))
+        return lax.scatter_add(start, indices, updates, dimensions, mode=mode)
+
+    def _scaled(self, stack: Any) -> Any:
+        """Each step's row of `stack`, times that step's scale."""
+        if self._sum.scale is None:
+            return stack
+        scales = self._value(self._sum.scale).astype(stack.dtype)
+        return stack * lax.broadcast_in_dim(scales, stack.shape, (0,))
 
     def _stack(self, atom: Atom) -> Any:
         value = self._value(atom)

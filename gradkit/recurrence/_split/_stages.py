@@ -16,7 +16,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
 from gradkit._jaxpr import Atom, variables
-from gradkit.recurrence._step import CHEAP, VIEWS, Step, is_movable
+from gradkit.recurrence._split._step import CHEAP, VIEWS, Step, is_movable
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,8 @@ class Cycles:
     def levels(self, moved: Collection[JaxprEqn]) -> dict[Any, int]:
         """The earliest level for each node: odd ones are loops, and `moved` go in between."""
         before = {
-            group: {self.group[earlier] for node in nodes for earlier in self.before[node]} - {group}
+            group: {self.group[earlier] for node in nodes for earlier in self.before[node]}
+            - {group}
             for group, nodes in self.members.items()
         }
         level: dict[int, int] = {}

@@ -21,16 +21,31 @@ from jax.interpreters import ad, batching, mlir
 from jax.interpreters import partial_eval as pe
 
 from gradkit._jaxpr import Apply, Loop, bind, evaluate, merge, select, trace
-from gradkit.recurrence._emit import run_split
-from gradkit.recurrence._plan import make_plan
-from gradkit.recurrence._residuals import split_known
-from gradkit.recurrence._step import is_array
-from gradkit.recurrence._transpose import transposed
+from gradkit.recurrence._split._emit import run_split
+from gradkit.recurrence._split._plan import make_plan
+from gradkit.recurrence._split._residuals import split_known
+from gradkit.recurrence._split._step import is_array
+from gradkit.recurrence._split._transpose import transposed
 
 T = TypeVar("T")
 
+_PLAIN_EFFECTS = frozenset(
+    {"DebugEffect", "IOEffect", "NamedAxisEffect", "OrderedDebugEffect", "OrderedIOEffect"}
+)
+
 loop_p = Primitive("gradkit_scan")
 loop_p.multiple_results = True
+
+
+def loop(
+    step: Callable[..., Any], init: Any, xs: Any, length: int | None, reverse: bool, unroll: int
+) -> tuple[Any, Any]:
+    """`lax.scan`, with this primitive in place of JAX's."""
+    run = partial(jax.lax.scan, step, init, xs, length, reverse, unroll)
+    if jax.config.jax_disable_jit:
+        return run()
+    program, shapes = jax.make_jaxpr(run, return_shape=True)()
+    return jax.tree.structure(shapes).unflatten(evaluate(program, [], with_splitting()))
 
 
 def with_splitting(spare: int = 0, apply: Apply = bind) -> Apply:
@@ -40,6 +55,9 @@ def with_splitting(spare: int = 0, apply: Apply = bind) -> Apply:
 
 def _to_loop(eqn: JaxprEqn, spare: int) -> JaxprEqn:
     if eqn.primitive is not scan_p or not all(map(is_array, eqn.invars)):
+        return eqn
+    # checkify and references are rewritten away by passes that know only JAX's own scan.
+    if any(type(effect).__name__ not in _PLAIN_EFFECTS for effect in eqn.effects):
         return eqn
     return eqn.replace(primitive=loop_p, params={**eqn.params, "spare": spare})
 
@@ -52,7 +70,9 @@ def _to_scan(eqn: JaxprEqn) -> JaxprEqn:
 _derived: WeakKeyDictionary[ClosedJaxpr, dict[Hashable, Any]] = WeakKeyDictionary()
 
 
-def _derive(params: dict[str, Any], args: Sequence[Any], what: Hashable, make: Callable[[], T]) -> T:
+def _derive(
+    params: dict[str, Any], args: Sequence[Any], what: Hashable, make: Callable[[], T]
+) -> T:
     """Keeps what a rule derives from a body, so that eager calls do not compile again."""
     options = tuple(item for item in sorted(params.items()) if item[0] != "jaxpr")
     key = (what, options, tuple(map(_aval, args)))
@@ -69,8 +89,7 @@ def _aval(value: Any) -> Any:
 
 
 def _run(*args: Any, platform: str | None, spare: int, **params: Any) -> Sequence[Any]:
-    loop = Loop.of(params)
-    plan = make_plan(loop, platform, spare)
+    plan = make_plan(Loop.of(params), platform, spare)
     return scan_p.bind(*args, **params) if plan is None else run_split(plan, args)
 
 
@@ -140,7 +159,9 @@ def _transpose(cotangents: Sequence[Any], *args: Any, spare: int, **params: Any)
     return merge(linear, evaluate(program, given, with_splitting(spare)), [None] * len(args))
 
 
-def _batch(axis: Any, args: Sequence[Any], dims: Sequence[Any], *, spare: int, **params: Any) -> Any:
+def _batch(
+    axis: Any, args: Sequence[Any], dims: Sequence[Any], *, spare: int, **params: Any
+) -> Any:
     out_dims: list[Any] = []
 
     def rule(*args: Any) -> Any:

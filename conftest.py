@@ -1,0 +1,36 @@
+"""Settings for the tests and for the examples in docstrings."""
+
+import os
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import gradkit as gk
+from gradkit.rules import _registry
+
+jax.config.update("jax_num_cpu_devices", 2)
+jax.config.update("jax_default_matmul_precision", "highest")  # GPUs round to fewer bits otherwise
+
+
+@pytest.fixture(autouse=True)
+def _names_for_examples(doctest_namespace):
+    doctest_namespace.update(gk=gk, jax=jax, jnp=jnp)
+
+
+@pytest.fixture(autouse=True)
+def _own_registry(monkeypatch):
+    """Ops that one test defines are not there for the next."""
+    monkeypatch.setattr(_registry, "_ops", dict(_registry._ops))
+    monkeypatch.setattr(_registry, "_origins", dict(_registry._origins))
+
+
+@pytest.fixture
+def data():
+    """The folder of public data sets, which are not part of the project."""
+    folder = Path(os.environ.get("GRADKIT_DATA", Path(__file__).parent.parent / "shared" / "data"))
+    if not folder.is_dir():
+        reason = f"no data folder at {folder}; set GRADKIT_DATA"
+        pytest.fail(reason) if os.environ.get("CI") == "true" else pytest.skip(reason)
+    return folder

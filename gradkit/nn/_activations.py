@@ -1,0 +1,67 @@
+"""Activations, each beside its rules."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from gradkit.rules import op
+
+
+@op(name="nn.sigmoid")
+def sigmoid(x: Array) -> Array:
+    """1 / (1 + exp(-x)), with no clamping.
+
+    Example:
+        >>> print(gk.nn.sigmoid(0.0), jax.grad(gk.nn.sigmoid)(0.0))
+        0.5 0.25
+    """
+    return jax.nn.sigmoid(_inexact(x))
+
+
+@sigmoid.def_bprop
+def _sigmoid_bprop(x: Array, out: Array, dout: Array) -> tuple[Array]:
+    return (dout * out * (1 - out),)
+
+
+@sigmoid.def_jvp
+def _sigmoid_jvp(inputs: Any, tangents: Any, out: Array) -> Array:
+    return tangents[0] * out * (1 - out)
+
+
+@op(name="nn.relu")
+def relu(x: Array) -> Array:
+    """max(x, 0). The derivative at 0 is 0."""
+    return jnp.maximum(x, 0)
+
+
+@relu.def_bprop
+def _relu_bprop(x: Array, out: Array, dout: Array) -> tuple[Array]:
+    return (jnp.where(out > 0, dout, 0),)
+
+
+@relu.def_jvp
+def _relu_jvp(inputs: Any, tangents: Any, out: Array) -> Array:
+    return jnp.where(out > 0, tangents[0], 0)
+
+
+@op(name="nn.softmax")
+def softmax(x: Array, *, axis: int = -1) -> Array:
+    """exp(x) / sum(exp(x)) along `axis`, without overflow. An entry of -inf gets 0."""
+    return jax.nn.softmax(_inexact(x), axis)
+
+
+@softmax.def_bprop
+def _softmax_bprop(x: Array, out: Array, dout: Array, *, axis: int) -> tuple[Array]:
+    return (out * (dout - (out * dout).sum(axis, keepdims=True)),)
+
+
+@softmax.def_jvp
+def _softmax_jvp(inputs: Any, tangents: Any, out: Array, *, axis: int) -> Array:
+    # The Jacobian is symmetric.
+    return _softmax_bprop(inputs[0], out, tangents[0], axis=axis)[0]
+
+
+def _inexact(x: Array) -> Array:
+    return x if jnp.issubdtype(x.dtype, jnp.inexact) else x.astype(float)

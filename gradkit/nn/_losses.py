@@ -1,0 +1,102 @@
+"""Losses over integer labels, each beside its rules."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from gradkit.nn._checks import check_indices, past_the_end
+from gradkit.rules import op
+from gradkit.rules._op import checked_by
+
+
+def _check_labels(scores: Any, labels: Any) -> None:
+    shape = jnp.asarray(scores).shape
+    if not shape:
+        raise ValueError("A loss needs scores of shape (..., n_classes), but got a scalar.")
+    if (got := jnp.asarray(labels).shape) != shape[:-1]:
+        raise ValueError(
+            f"labels must have shape {shape[:-1]}, one class index for each row of the scores "
+            f"{shape}, but have shape {got}."
+        )
+    check_indices("labels", labels, shape[-1])
+
+
+@checked_by(_check_labels)
+@op(name="nn.log_loss")
+def log_loss(probs: Array, labels: Array) -> Array:
+    """-log(probs[label]) for each example. With logits at hand, `cross_entropy` is more stable.
+
+    Args:
+        probs: (..., n_classes).
+        labels: (...) integers. One out of range is an error if known, and gives NaN if traced.
+    """
+    return -jnp.log(_pick(probs, labels))
+
+
+@log_loss.def_bprop
+def _log_loss_bprop(probs: Array, labels: Array, out: Array, dout: Array) -> tuple[Array, None]:
+    slope = -dout / _pick(probs, labels, otherwise=1)
+    zeros = _nan_if_used(jnp.zeros_like(dout), labels, probs, dout)
+    return jnp.where(_one_hot(labels, probs), slope[..., None], zeros[..., None]), None
+
+
+@log_loss.def_jvp
+def _log_loss_jvp(inputs: Any, tangents: Any, out: Array) -> Array:
+    probs, labels = inputs
+    return -_pick(tangents[0], labels) / _pick(probs, labels)
+
+
+@checked_by(_check_labels)
+@op(name="nn.cross_entropy")
+def cross_entropy(logits: Array, labels: Array) -> Array:
+    """-log(softmax(logits)[label]) for each example, without overflow or underflow.
+
+    Args:
+        logits: (..., n_classes). A class may be ruled out with -inf.
+        labels: (...) integers. One out of range is an error if known, and gives NaN if traced.
+
+    Example:
+        >>> print(gk.nn.cross_entropy(jnp.array([[1000.0, 0.0]]), jnp.array([1])))
+        [1000.]
+    """
+    wide = _wide(logits)
+    top = wide.max(-1)
+    loss = jnp.log(jnp.exp(wide - top[..., None]).sum(-1)) + (top - _pick(wide, labels))
+    return loss.astype(jnp.result_type(logits, float))
+
+
+@cross_entropy.def_bprop
+def _cross_entropy_bprop(logits: Array, labels: Array, out: Array, dout: Array) -> Any:
+    probs = jax.nn.softmax(_wide(logits))
+    scale = _wide(_nan_if_used(dout, labels, logits, dout))[..., None]
+    return (jnp.where(_one_hot(labels, logits), probs - 1, probs) * scale).astype(out.dtype), None
+
+
+@cross_entropy.def_jvp
+def _cross_entropy_jvp(inputs: Any, tangents: Any, out: Array) -> Array:
+    (logits, labels), change = inputs, _wide(tangents[0])
+    mean = (jax.nn.softmax(_wide(logits)) * change).sum(-1)
+    return (mean - _pick(change, labels)).astype(out.dtype)
+
+
+def _wide(x: Array) -> Array:
+    return x if x.dtype == jnp.float64 else x.astype(jnp.float32)
+
+
+def _pick(scores: Array, labels: Array, otherwise: float = jnp.nan) -> Array:
+    index = past_the_end(labels, scores.shape[-1])[..., None]
+    scores = scores.astype(jnp.result_type(scores, float))
+    return jnp.take_along_axis(scores, index, -1, mode="fill", fill_value=otherwise)[..., 0]
+
+
+def _one_hot(labels: Array, scores: Array) -> Array:
+    classes = jax.lax.broadcasted_iota(jnp.int32, scores.shape, scores.ndim - 1)
+    return past_the_end(labels, scores.shape[-1])[..., None] == classes
+
+
+def _nan_if_used(value: Array, labels: Array, scores: Array, dout: Array) -> Array:
+    """NaN for a label out of range, unless the caller has masked that example's loss away."""
+    count = scores.shape[-1]
+    return jnp.where((past_the_end(labels, count) == count) & (dout != 0), jnp.nan, value)

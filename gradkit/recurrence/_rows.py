@@ -1,0 +1,67 @@
+"""Which leaves of a step have a row per example, for a `mask` or `reset` of shape (T, B)."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.tree_util import keystr
+
+from gradkit.recurrence._traced import TracedStep
+
+
+def is_key(leaf: Any) -> bool:
+    """Whether `leaf` is a PRNG key, typed or as the two words of `jax.random.PRNGKey`."""
+    typed = jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    return typed or (leaf.dtype == jnp.uint32 and leaf.shape == (2,))
+
+
+def has_rows(leaf: Any, batch: int) -> bool:
+    """False for scalars and keys, which all rows share. An array of B typed keys has rows."""
+    raw_key = is_key(leaf) and leaf.dtype == jnp.uint32
+    return leaf.shape[:1] == (batch,) and not raw_key
+
+
+def check_rows(step: TracedStep, mask: Array | None, reset: Array | None) -> None:
+    """Refuses a step whose rows cannot be masked or reset one by one."""
+    if reset is not None and reset.ndim == 2:
+        _check_batch_axis("reset", reset.shape[1], {"init": step.carry})
+    if mask is None or mask.ndim == 1:
+        return
+    batch = mask.shape[1]
+    if reset is not None and reset.ndim == 2 and reset.shape != mask.shape:
+        raise ValueError(f"reset has shape {reset.shape}, but mask has shape {mask.shape}.")
+    _check_batch_axis("mask", batch, {"init": step.carry, "one step of xs": step.x, "y": step.y})
+    sources = [has_rows(leaf, batch) for leaf in jax.tree.leaves((step.carry, step.x))]
+    outputs = [*_named("carry", step.carry), *_named("y", step.y)]
+    if all(has_rows(leaf, batch) for _, leaf in outputs):
+        return
+    for (name, leaf), reached in zip(outputs, step.reached(sources), strict=True):
+        if reached and not has_rows(leaf, batch):
+            raise ValueError(
+                f"With a mask of shape {mask.shape} rows must be independent, but step computes "
+                f"{name}, which has no batch axis, from the rows, padding included. Return one "
+                "value per row, and sum them afterwards."
+            )
+
+
+def _check_batch_axis(option: str, batch: int, trees: dict[str, Any]) -> None:
+    for name, leaf in (pair for label, tree in trees.items() for pair in _named(label, tree)):
+        if leaf.shape and not is_key(leaf) and not has_rows(leaf, batch):
+            raise ValueError(
+                f"{option} has a batch axis of {batch}, which must also be the first axis of "
+                f"{name}, but that has shape {leaf.shape}. Only scalars and keys may lack it."
+            )
+
+
+def _named(label: str, tree: Any) -> list[tuple[str, Any]]:
+    return [(label + keystr(path), leaf) for path, leaf in jax.tree.leaves_with_path(tree)]
+
+
+def choose(flags: Array, if_true: Any, if_false: Any) -> Any:
+    """Chooses by a scalar flag, or row by row. A shared leaf is chosen if any row's flag is set."""
+    if flags.ndim and has_rows(if_true, len(flags)):
+        flags = jax.lax.broadcast_in_dim(flags, if_true.shape, (0,))
+    elif flags.ndim:
+        flags = flags.any()
+    return jax.lax.select(flags, if_true, if_false)

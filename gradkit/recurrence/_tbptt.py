@@ -1,0 +1,122 @@
+"""`gk.tbptt`."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from gradkit.recurrence._options import checked_flags, count_steps, positive
+from gradkit.recurrence._scan import scan
+from gradkit.recurrence._split import widen
+from gradkit.recurrence._timeline import Timeline
+from gradkit.recurrence._traced import trace_step
+
+
+class _Totals(NamedTuple):
+    """Sums over the windows so far, in at least float32. `lost` is what rounding took of `loss`."""
+
+    loss: Array
+    lost: Array
+    grads: Any
+    real_steps: Array
+
+    def add(self, loss: Array, grads: Any, real_steps: Any) -> "_Totals":
+        # Kahan's summation: a plain sum of a million steps' losses is off in the fourth digit.
+        term = loss + self.lost
+        total = self.loss + term
+        lost = jnp.where(jnp.isfinite(total), term - (total - self.loss), 0)
+        grads = jax.tree.map(lambda old, new: old + widen(new), self.grads, grads)
+        return _Totals(total, lost, grads, self.real_steps + real_steps)
+
+
+def tbptt(step: Callable[[Any, Any, Any], tuple[Any, Any]], window: int) -> Callable[..., Any]:
+    """The mean loss over a sequence and its truncated gradient, in memory independent of T.
+
+    The gradient is that of `gk.scan(truncate=window)`, taken inside each window. Only `params`
+    gets one; for the inputs' gradient use `gk.scan`.
+
+    Args:
+        step: `step(params, carry, x)` returns `(carry, loss)`, the loss a scalar or one per row.
+        window: Steps per window.
+
+    Returns:
+        A function `(params, carry, xs, mask=None, reset=None, reset_to=None)`, with the options
+        of `gk.scan`, that returns `((loss, carry), grads)`. The loss is the mean over real
+        entries, and 0 if there are none.
+
+    Example:
+        >>> def step(w, h, x):
+        ...     return w * h + x, h**2
+        >>> (loss, h), grad = gk.tbptt(step, 2)(0.5, 1.0, jnp.zeros(4))
+        >>> print(loss, h, grad)
+        0.33203125 0.0625 0.265625
+    """
+    window = positive("window", window)
+
+    def value_and_grad(
+        params: Any, carry: Any, xs: Any, mask: Any = None, reset: Any = None, reset_to: Any = None
+    ) -> Any:
+        if not jax.tree.leaves(xs):
+            raise ValueError("xs holds no array, so the number of steps is unknown.")
+        time = Timeline(count_steps(xs, None), reverse=False)
+        mask, reset = (
+            checked_flags("mask", mask, time.length),
+            checked_flags("reset", reset, time.length),
+        )
+        traced, carry = trace_step(lambda carry, x: step(params, carry, x), carry, xs)
+        entries = _entries_per_flag(traced.y, mask)
+
+        def window_loss(params: Any, carry: Any, xs: Any, mask: Any, reset: Any) -> Any:
+            carry, losses = scan(
+                lambda carry, x: step(params, carry, x),
+                carry,
+                xs,
+                mask=mask,
+                reset=reset,
+                reset_to=reset_to,
+            )
+            return widen(losses).sum(), carry
+
+        def advance(first: Any, size: int, state: tuple[Any, _Totals]) -> tuple[Any, _Totals]:
+            piece = time.take((xs, mask, reset), first, size)
+            (loss, carry), grads = jax.value_and_grad(window_loss, has_aux=True)(
+                params, state[0], *piece
+            )
+            real_steps = size if mask is None else piece[1].sum(dtype=jnp.uint32)
+            return carry, state[1].add(loss, grads, real_steps)
+
+        zero = widen(jnp.zeros((), traced.y.dtype))
+        no_grads = jax.tree.map(lambda p: widen(jnp.zeros_like(p)), params)
+        state = (carry, _Totals(zero, zero, no_grads, jnp.uint32(0)))
+        count, left = divmod(time.length, window)
+        if count:
+            state = lax.fori_loop(
+                0, count, lambda i, state: advance(i * window, window, state), state
+            )
+        if left:
+            state = advance(count * window, left, state)
+        carry, totals = state
+        divisor = jnp.maximum(totals.real_steps.astype(zero.dtype) * entries, 1)
+        grads = jax.tree.map(
+            lambda g, p: (g / divisor.astype(g.dtype)).astype(p.dtype), totals.grads, params
+        )
+        return (totals.loss / divisor, carry), grads
+
+    return jax.jit(value_and_grad)
+
+
+def _entries_per_flag(loss: Any, mask: Array | None) -> int:
+    """How many entries of the loss one True in the mask stands for."""
+    if not hasattr(loss, "shape") or loss.ndim > 1 or not jnp.issubdtype(loss.dtype, jnp.floating):
+        got = jax.tree.map(lambda leaf: f"{leaf.dtype}{list(leaf.shape)}", loss)
+        raise TypeError(f"step's loss must be a float, or one float per row, but is {got}.")
+    if mask is None or mask.ndim == 1:
+        return loss.size
+    if loss.shape != mask.shape[1:]:
+        raise ValueError(
+            f"With a mask of shape {mask.shape}, step must return one loss per row, of shape "
+            f"{mask.shape[1:]}, so that padding can be left out. It returns shape {loss.shape}."
+        )
+    return 1

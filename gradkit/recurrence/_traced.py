@@ -1,0 +1,87 @@
+"""The user's step, traced once, as a function of flat lists and of what it closes over."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import ClosedJaxpr
+from jax.tree_util import keystr
+
+from gradkit._jaxpr import partial_eval, row_type, trace
+
+Step = Callable[[Any, Any], tuple[Any, Any]]
+
+
+@dataclass(frozen=True)
+class TracedStep:
+    """A step's program, which maps (*carry, *x) to (*carry, *y).
+
+    Attributes:
+        carry, x, y: Pytrees with the shape and dtype of each leaf in one step.
+    """
+
+    program: ClosedJaxpr
+    carry: Any
+    x: Any
+    y: Any
+
+    @property
+    def weights(self) -> list[Any]:
+        """The arrays that the step closes over."""
+        return list(self.program.consts)
+
+    def __call__(self, weights: Sequence[Any], carry: Sequence[Any], x: Sequence[Any]) -> Any:
+        outs = jax.core.eval_jaxpr(self.program.jaxpr, weights, *carry, *x)
+        return list(outs[: len(carry)]), list(outs[len(carry) :])
+
+    def reached(self, sources: Sequence[bool]) -> list[bool]:
+        """For each output, whether it depends on one of the inputs flagged in `sources`."""
+        count = len(self.weights)
+        opened = trace(
+            lambda *args: jax.core.eval_jaxpr(self.program.jaxpr, args[:count], *args[count:]),
+            [*map(jax.typeof, self.weights), *self.program.in_avals],
+        )
+        flags = [*[False] * count, *sources]
+        return partial_eval(opened, flags, [False] * len(opened.out_avals))[2]
+
+
+def trace_step(step: Step, init: Any, xs: Any) -> tuple[TracedStep, Any]:
+    """Traces `step`. Also returns `init`, with Python numbers in the dtype that the step wants."""
+    init = jax.tree.map(jnp.asarray, init)
+    x = jax.tree.map(row_type, xs)
+    program, carry, y = _trace(step, init, x)
+    promoted = jax.tree.map(_promoted, init, carry)
+    if list(map(jax.typeof, jax.tree.leaves(promoted))) != program.in_avals[: len(_named(init))]:
+        init = promoted
+        program, carry, y = _trace(step, init, x)
+    for (name, old), new in zip(_named(init), jax.tree.leaves(carry), strict=True):
+        if (old.shape, old.dtype) != (new.shape, new.dtype):
+            raise TypeError(
+                f"The carry must keep its shape and dtype, but step turns init{name}, which is "
+                f"{old.dtype}{list(old.shape)}, into {new.dtype}{list(new.shape)}."
+            )
+    return TracedStep(program, carry, x, y), init
+
+
+def _named(tree: Any) -> list[tuple[str, Any]]:
+    return [(keystr(path), leaf) for path, leaf in jax.tree.leaves_with_path(tree)]
+
+
+def _trace(step: Step, init: Any, x: Any) -> tuple[ClosedJaxpr, Any, Any]:
+    program, out = jax.make_jaxpr(step, return_shape=True)(init, x)
+    if not isinstance(out, (tuple, list)) or len(out) != 2:
+        raise TypeError(f"step must return (carry, y), but returns {jax.tree.structure(out)}.")
+    if jax.tree.structure(out[0]) != jax.tree.structure(init):
+        raise TypeError(
+            f"The carry must keep its structure, but init is {jax.tree.structure(init)} and "
+            f"step returns {jax.tree.structure(out[0])}."
+        )
+    return program, out[0], out[1]
+
+
+def _promoted(old: Any, new: Any) -> Any:
+    if not jax.typeof(old).weak_type or (old.dtype == new.dtype and new.weak_type):
+        return old
+    return jax.lax.convert_element_type(old, jnp.result_type(old, new.dtype))

@@ -1,0 +1,156 @@
+"""Run a sequence so that its gradient goes back as far as `truncate` says, in little memory."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from gradkit.recurrence._body import Inputs, Shared, constant, run_step
+from gradkit.recurrence._options import Checkpoint, Last, Sliding, Truncate
+from gradkit.recurrence._padding import with_stand_in
+from gradkit.recurrence._split import divisor_near
+from gradkit.recurrence._timeline import Timeline
+from gradkit.recurrence._traced import TracedStep
+
+Body = Callable[[Any, Any], Any]
+
+# A truncated sequence is recomputed window by window if it has more steps than this, and
+# several windows. Shorter ones would pay a third more time for little memory.
+_LONG = 128
+_SEVERAL = 4
+# Shorter segments would leave loop splitting nothing to work with.
+_LEAST_SEGMENT = 16
+
+
+def run(
+    step: TracedStep,
+    time: Timeline,
+    truncate: Truncate,
+    checkpoint: Checkpoint,
+    shared: Shared,
+    init: list[Any],
+    inputs: Inputs,
+) -> Any:
+    """The final carry and the stacked outputs."""
+    if not time.length or (inputs.mask is not None and not inputs.mask.size):
+        return time.run(partial(run_step, step, shared), init, Inputs(inputs.xs))
+    if inputs.mask is not None:
+        shared = with_stand_in(shared, init, inputs, time)
+    body = partial(run_step, step, shared)
+
+    def is_long(window: int) -> bool:
+        # Recomputing would repeat the step's effects, which nobody asked for.
+        return time.length > max(_LONG, _SEVERAL * window - 1) and not step.program.effects
+
+    if isinstance(truncate, int) and truncate < time.length:
+        order = time.order()
+        inputs = inputs._replace(linked=(order % truncate != 0) | (order == 0))
+        if checkpoint is None and is_long(truncate):
+            checkpoint = divisor_near(time.length, max(truncate, _LEAST_SEGMENT), time.length)
+    elif isinstance(truncate, Last) and truncate.rho < time.length:
+        if inputs.mask is not None:
+            inputs = inputs._replace(live=_last_real_steps(inputs.mask, truncate.rho, time))
+        else:
+            frozen = partial(run_step, step, constant(shared))
+            return _last(frozen, body, init, inputs, time, truncate.rho, checkpoint)
+    elif isinstance(truncate, Sliding) and truncate.k2 < time.length:
+        recompute = checkpoint is not None or is_long(truncate.k1)
+        return _sliding(body, init, inputs, time, truncate, checkpoint, recompute)
+    return _in_segments(body, init, inputs, time, checkpoint)
+
+
+def _in_segments(body: Body, carry: Any, xs: Any, time: Timeline, checkpoint: Checkpoint) -> Any:
+    """Keeps only the carry between segments, and runs each again for the backward pass."""
+    size = checkpoint
+    if size == "auto":
+        size = divisor_near(time.length, math.isqrt(time.length), time.length)
+    if size is None or size >= time.length:
+        return time.run(body, carry, xs)
+    count, left = divmod(time.length, size)
+    whole = jax.tree.map(
+        lambda x: x.reshape(count, size, *x.shape[1:]), time.take(xs, 0, count * size)
+    )
+    segment = jax.checkpoint(partial(time.of(size).run, body), prevent_cse=count == 1)
+    carry, ys = Timeline(count, time.reverse).run(segment, carry, whole)
+    ys = _flattened(ys)
+    if not left:
+        return carry, ys
+    carry, rest = time.of(left).run(body, carry, time.take(xs, count * size, left))
+    return carry, time.join(ys, rest)
+
+
+def _flattened(stacks: Any) -> Any:
+    return jax.tree.map(lambda y: y.reshape(y.shape[0] * y.shape[1], *y.shape[2:]), stacks)
+
+
+def _last(
+    frozen: Body, body: Body, carry: Any, xs: Any, time: Timeline, rho: int, checkpoint: Checkpoint
+) -> Any:
+    """Runs the early steps on constants, so that nothing is stored for them."""
+    early, all_xs = time.length - rho, constant(xs)
+
+    def early_step(state: Any, _: None) -> Any:
+        # Indexing spares the copy of nearly all of xs that a slice would be.
+        number, carry = state
+        carry, y = frozen(carry, jax.tree.map(lambda x: x[0], time.take(all_xs, number, 1)))
+        return (number + 1, carry), y
+
+    (_, carry), ys = time.of(early).run(early_step, (jnp.int32(0), constant(carry)), None)
+    carry, rest = _in_segments(body, carry, time.take(xs, early, rho), time.of(rho), checkpoint)
+    return carry, time.join(ys, rest)
+
+
+def _last_real_steps(mask: Array, rho: int, time: Timeline) -> Array:
+    """True from each row's rho-th last real step on, and throughout a row with no more."""
+    to_come = lax.cumsum(mask.astype(jnp.int32), reverse=not time.reverse)
+    few = to_come.max(0, keepdims=True) <= rho
+    return few | (to_come < rho) | ((to_come == rho) & mask)
+
+
+def _sliding(
+    body: Body,
+    carry: Any,
+    xs: Any,
+    time: Timeline,
+    sliding: Sliding,
+    checkpoint: Checkpoint,
+    recompute: bool,
+) -> Any:
+    """Runs one window per group of outputs, each from a constant carry."""
+    k1, k2 = sliding.k1, sliding.k2
+    head = k2 // k1 * k1  # the groups whose windows reach step 0 share one
+    groups = Timeline(-((head - time.length) // k1), time.reverse)
+
+    def start(group: Any) -> Array:
+        return jnp.minimum(head + (group + 1) * k1, time.length) - k2
+
+    def window(span: Timeline, carry: Any, xs: Any, ahead: Array) -> Any:
+        """Also keeps the carry after `ahead` steps, where the next window starts."""
+
+        def keeping(state: Any, inputs: Any) -> Any:
+            (carry, kept), (x, keep) = state, inputs
+            carry, y = body(carry, x)
+            return (carry, jax.tree.map(partial(lax.select, keep), constant(carry), kept)), y
+
+        inputs = (xs, span.order() + 1 == ahead)
+        return _in_segments(keeping, (carry, constant(carry)), inputs, span, checkpoint)
+
+    def next_group(state: Any, group: Array) -> Any:
+        first, span = start(group), time.of(k2)
+        state, ys = window(span, state[1], time.take(xs, first, k2), start(group + 1) - first)
+        return state, span.take(ys, k2 - k1, k1)
+
+    state, first_ys = window(time.of(head), carry, time.take(xs, 0, head), start(0))
+    each = jax.checkpoint(next_group, prevent_cse=groups.length == 1) if recompute else next_group
+    (carry, _), ys = groups.run(each, state, groups.order())
+    # The last window ends with the sequence, so its outputs may overlap those before.
+    span, ys = time.of(groups.length * k1), _flattened(ys)
+    full = span.length - k1
+    left = time.length - head - full
+    return carry, time.join(
+        first_ys, span.take(ys, 0, full), span.take(ys, span.length - left, left)
+    )

@@ -1,0 +1,6 @@
+"""A training loop for any optax optimiser."""
+
+from gradkit.train._fit import fit
+from gradkit.train._results import FitResult, NonFiniteError
+
+__all__ = ["FitResult", "NonFiniteError", "fit"]

@@ -1,0 +1,45 @@
+"""The two ways in which `gk.fit` ends."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class FitResult:
+    """What `gk.fit` returns.
+
+    Attributes:
+        params: The parameters after the last step.
+        opt_state: The optimiser's state after the last step.
+        carry: The carry after the last step, or None if there was none.
+        losses: (steps,). Each step's loss, from before its update.
+        aux: With `has_aux`, each leaf stacked over the steps, or a list by step if its shape
+            varies. Otherwise None.
+    """
+
+    params: Any = field(repr=False)
+    opt_state: Any = field(repr=False)
+    carry: Any = field(repr=False)
+    losses: np.ndarray
+    aux: Any = field(repr=False)
+
+
+class NonFiniteError(FloatingPointError):
+    """A step of `gk.fit` met a NaN or an infinity. Its update was not applied.
+
+    Attributes:
+        step: The step, counting from 0.
+        params, opt_state, carry: The state that went into that step.
+        batch, key: What else the loss got, so that calling it again shows the fault.
+        losses: The losses of the steps before it.
+    """
+
+    step: int
+    params: Any
+    opt_state: Any
+    carry: Any
+    batch: Any
+    key: Any
+    losses: np.ndarray

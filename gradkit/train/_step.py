@@ -1,0 +1,122 @@
+"""One training step, as a pure function."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+from jax.tree_util import keystr
+
+
+class State(NamedTuple):
+    """What a step hands to the next. Once `healthy` is False, no step changes it."""
+
+    params: Any
+    opt_state: Any
+    carry: Any
+    step: Array
+    healthy: Array
+
+
+class Report(NamedTuple):
+    """What the host learns of a step. `finite` has the loss first, then each gradient leaf."""
+
+    loss: Array
+    finite: Array
+    aux: Any
+
+
+@dataclass(eq=False)
+class TrainStep:
+    """Calls a loss in the form that `gk.fit` was told it has, and applies the update."""
+
+    loss_fn: Callable[..., Any]
+    optimizer: optax.GradientTransformation
+    has_aux: bool
+    returns_grads: bool
+    checked: tuple[str, ...] = ()  # what each entry of `Report.finite` is about, once traced
+
+    def __call__(self, state: State, batch: Any, key: Array | None) -> tuple[State, Report]:
+        args = (batch,) if state.carry is None else (state.carry, batch)
+        if key is not None:
+            args = (*args, jax.random.fold_in(key, state.step))
+
+        def evaluate(params: Any) -> tuple[Array, tuple[Any, Any, Any]]:
+            out, grads = self.loss_fn(params, *args), None
+            if self.returns_grads:
+                out, grads = _pair(out, "(its usual result, grads), as returns_grads is set")
+            loss, carry, aux = self._unpack(out, state.carry)
+            return loss, (carry, aux, grads)
+
+        if self.returns_grads:
+            loss, (carry, aux, grads) = evaluate(state.params)
+            _check_like(grads, state.params, "grads", "params")
+        else:
+            (loss, (carry, aux, _)), grads = jax.value_and_grad(evaluate, has_aux=True)(
+                state.params
+            )
+
+        leaves = jax.tree.leaves_with_path(grads)
+        self.checked = ("the loss", *(f"the gradient of params{keystr(p)}" for p, _ in leaves))
+        finite = jnp.stack([jnp.isfinite(x).all() for x in (loss, *(g for _, g in leaves))])
+        healthy = state.healthy & finite.all()
+
+        # JAX's gradient of a complex parameter is the conjugate of the way uphill.
+        grads = jax.tree.map(jnp.conj, grads)
+        updates, opt_state = optax.with_extra_args_support(self.optimizer).update(
+            grads,
+            state.opt_state,
+            state.params,
+            value=loss,
+            grad=grads,
+            value_fn=lambda params: evaluate(params)[0],
+        )
+        new = (optax.apply_updates(state.params, updates), opt_state, carry, state.step + 1)
+        kept = jax.tree.map(lambda a, b: jnp.where(healthy, a, b), new, state[:4])
+        return State._make((*kept, healthy)), Report(loss, finite, aux)
+
+    def _unpack(self, out: Any, old_carry: Any) -> tuple[Array, Any, Any]:
+        loss, carry, aux = out, None, None
+        if old_carry is not None and self.has_aux:
+            form = "(loss, (carry, aux)), as carry and has_aux are set"
+            loss, rest = _pair(out, form)
+            carry, aux = _pair(rest, form)
+        elif old_carry is not None:
+            loss, carry = _pair(out, "(loss, carry), as carry is set")
+        elif self.has_aux:
+            loss, aux = _pair(out, "(loss, aux), as has_aux is set")
+        if not isinstance(loss, (Array, float)):
+            raise TypeError(
+                f"loss_fn must return a scalar loss, but gave {jax.tree.structure(loss)}. If it "
+                "returns more, say so with has_aux, carry or returns_grads."
+            )
+        if jnp.shape(loss):
+            raise TypeError(
+                f"loss_fn must return a scalar loss, but gave shape {jnp.shape(loss)}. "
+                "Take its mean or sum."
+            )
+        _check_like(carry, old_carry, "a carry", "carry")
+        return jnp.asarray(loss), carry, aux
+
+
+def _pair(out: Any, form: str) -> tuple[Any, Any]:
+    if not isinstance(out, (tuple, list)) or len(out) != 2:
+        raise TypeError(f"loss_fn must return {form}, but gave {jax.tree.structure(out)}.")
+    return out[0], out[1]
+
+
+def _check_like(new: Any, old: Any, what: str, name: str) -> None:
+    if jax.tree.structure(new) != jax.tree.structure(old):
+        raise TypeError(
+            f"loss_fn returned {what} with the structure {jax.tree.structure(new)}, "
+            f"but {name} has {jax.tree.structure(old)}."
+        )
+    for (path, was), now in zip(jax.tree.leaves_with_path(old), jax.tree.leaves(new), strict=True):
+        if jnp.shape(now) != jnp.shape(was):
+            raise ValueError(
+                f"loss_fn returned {what} with shape {jnp.shape(now)} for {name}{keystr(path)}, "
+                f"which has shape {jnp.shape(was)}."
+            )

@@ -1,0 +1,36 @@
+"""What many tests need."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def normal(rng, *shape, scale=1.0):
+    return jnp.asarray(rng.normal(size=shape) * scale, jnp.float32)
+
+
+def assert_close(got, want, tolerance=1e-4):
+    """Same structure, shapes and dtypes; finite; and equal relative to each leaf's largest entry."""
+    assert jax.tree.structure(got) == jax.tree.structure(want)
+    for (path, a), b in zip(jax.tree.leaves_with_path(got), jax.tree.leaves(want), strict=True):
+        a, b, name = jnp.asarray(a), jnp.asarray(b), jax.tree_util.keystr(path)
+        assert (a.shape, a.dtype) == (b.shape, b.dtype), name
+        if jnp.issubdtype(a.dtype, jax.dtypes.prng_key):
+            a, b = jax.random.key_data(a), jax.random.key_data(b)
+        a, b = np.asarray(a).astype(complex), np.asarray(b).astype(complex)
+        assert np.isfinite(b).all(), name
+        scale = max(np.abs(b).max(initial=0), 1e-2)
+        np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * scale, err_msg=name)
+
+
+def score(tree):
+    """A nonlinear scalar in which every float entry of `tree` counts, each with its own weight."""
+    leaves = [x for x in jax.tree.leaves(tree) if jnp.issubdtype(x.dtype, jnp.inexact)]
+    terms = [
+        jnp.sin(x.ravel() / 2 + np.arange(x.size, dtype="f") + i) for i, x in enumerate(leaves)
+    ]
+    return sum((term.sum().real for term in terms), jnp.float32(0))
+
+
+def temp_bytes(fn, *args):
+    return jax.jit(fn).lower(*args).compile().memory_analysis().temp_size_in_bytes
