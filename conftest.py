@@ -11,6 +11,7 @@ import gradkit as gk
 from gradkit.rules import _registry
 
 jax.config.update("jax_num_cpu_devices", 2)
+jax.config.update("jax_disable_most_optimizations", True)  # tests spend their time compiling
 jax.config.update("jax_default_matmul_precision", "highest")  # GPUs round to fewer bits otherwise
 
 

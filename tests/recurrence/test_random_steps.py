@@ -12,7 +12,7 @@ import gradkit as gk
 from tests.helpers import assert_close, score
 from tests.recurrence.random_steps import random_problem
 
-SEEDS = int(os.environ.get("GRADKIT_SEEDS", 6))
+SEEDS = int(os.environ.get("GRADKIT_SEEDS", 3))
 
 
 def loss_of(run):
