@@ -52,6 +52,7 @@ def looped_scan(
 ):
     """`step(params, carry, x)` sees one row. `xs` is (T, B, ...), and carries are (B, ...)."""
     del checkpoint  # it must change nothing
+    step = jax.jit(step)
     length, batch = xs.shape[:2]
     order = list(range(length))[:: -1 if reverse else 1]
 
