@@ -10,7 +10,7 @@ def normal(rng, *shape, scale=1.0):
 
 
 def assert_close(got, want, tolerance=1e-4):
-    """Same structure, shapes and dtypes; finite; and equal relative to each leaf's largest entry."""
+    """Alike in structure and type, finite, and equal relative to each leaf's largest entry."""
     assert jax.tree.structure(got) == jax.tree.structure(want)
     for (path, a), b in zip(jax.tree.leaves_with_path(got), jax.tree.leaves(want), strict=True):
         a, b, name = jnp.asarray(a), jnp.asarray(b), jax.tree_util.keystr(path)

@@ -40,7 +40,7 @@ class TrainStep:
     checked: tuple[str, ...] = ()  # what each entry of `Report.finite` is about, once traced
 
     def __call__(self, state: State, batch: Any, key: Array | None) -> tuple[State, Report]:
-        args = (batch,) if state.carry is None else (state.carry, batch)
+        args: tuple[Any, ...] = (batch,) if state.carry is None else (state.carry, batch)
         if key is not None:
             args = (*args, jax.random.fold_in(key, state.step))
 

@@ -73,6 +73,7 @@ def test_bfloat16(name):
 @pytest.mark.parametrize(
     "x", [X[0, 0], X[0].astype(jnp.bfloat16), X * 1j], ids=["vector", "narrow", "complex"]
 )
+@pytest.mark.filterwarnings("ignore:Casting complex values")  # from JAX's side of the comparison
 def test_affine_with_other_inputs(x):
     got = jax.grad(lambda *args: score(nn.affine(*args)), (0, 1))(AFFINE, x)
     assert_close(got, jax.grad(lambda p, x: score(x @ p["w"] + p["b"]), (0, 1))(AFFINE, x), 1e-2)

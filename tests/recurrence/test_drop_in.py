@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax import lax
+from jax import export, lax
 from jax.experimental import checkify
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -174,6 +174,8 @@ def test_a_collective_under_vmap(split_everything):
 )
 @pytest.mark.parametrize("how", ["automatic", "explicit", "shard_map"])
 def test_a_batch_on_two_devices(how, options, split_everything):
+    if how == "explicit" and jax.__version_info__ < (0, 8):
+        pytest.skip("lax.scan cannot differentiate this either")
     kind = jax.sharding.AxisType.Explicit if how == "explicit" else jax.sharding.AxisType.Auto
     mesh = jax.make_mesh((2,), ("rows",), axis_types=(kind,), devices=jax.devices()[:2])
 
@@ -195,7 +197,7 @@ def test_a_batch_on_two_devices(how, options, split_everything):
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 def test_lowers_for_accelerators(platform, plans):
     gradient = jax.jit(jax.grad(partial(rnn_loss, gk.scan, truncate=4, mask=XS[..., 0] > 0)))
-    assert jax.export.export(gradient, platforms=[platform])(W, XS).platforms == (platform,)
+    assert export.export(gradient, platforms=[platform])(W, XS).platforms == (platform,)
     assert plans
 
 

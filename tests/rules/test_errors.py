@@ -67,7 +67,7 @@ def test_arguments_of_the_wrong_kind():
     def shift(x, mode=None, *, by=1):
         return x + by
 
-    with pytest.raises(TypeError, match="Argument mode of op 'shift'.*pass it by keyword"):
+    with pytest.raises(TypeError, match=r"Argument mode of op 'shift'.*pass it by keyword"):
         shift(1.0, "wrap")
     with pytest.raises(TypeError, match="by is a static attribute, but got a traced value"):
         jax.jit(lambda by: shift(1.0, by=by))(2)
