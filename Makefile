@@ -1,0 +1,35 @@
+# Each target makes the virtual environment that it needs, and renews it when pyproject.toml changes.
+PYTHON ?= python3
+ARGS ?=
+
+DEMO := .venv-demo
+DEV := .venv
+
+.PHONY: demo test lint notebooks bench clean
+
+demo: $(DEMO)/ready
+	$(DEMO)/bin/gradkit demo $(ARGS)
+
+test: $(DEV)/ready
+	$(DEV)/bin/python -m pytest -n 2 $(ARGS)
+
+lint: $(DEV)/ready
+	$(DEV)/bin/ruff check .
+	$(DEV)/bin/ruff format --check .
+	$(DEV)/bin/mypy
+
+notebooks: $(DEV)/ready
+	PATH="$(CURDIR)/$(DEV)/bin:$$PATH" jupyter execute --timeout=600 notebooks/*.ipynb
+
+bench: $(DEV)/ready
+	set -e; for name in scan cells truncation rules; do $(DEV)/bin/python benchmarks/$$name.py; done
+
+clean:
+	rm -rf .venv .venv-* build dist gradkit-demo
+
+$(DEMO)/ready: EXTRAS := plot
+$(DEV)/ready: EXTRAS := dev
+$(DEMO)/ready $(DEV)/ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --editable ".[$(EXTRAS)]"
+	touch $@
