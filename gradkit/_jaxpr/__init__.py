@@ -3,6 +3,7 @@
 from gradkit._jaxpr._graph import Graph, nbytes, variables
 from gradkit._jaxpr._loop import Loop
 from gradkit._jaxpr._partial import merge, partial_eval, select
+from gradkit._jaxpr._trees import same_structure, tree_like
 from gradkit._jaxpr._walk import (
     Apply,
     Atom,
@@ -29,7 +30,9 @@ __all__ = [
     "nbytes",
     "partial_eval",
     "row_type",
+    "same_structure",
     "select",
     "trace",
+    "tree_like",
     "variables",
 ]

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.tree_util import keystr
 
+from gradkit._jaxpr import same_structure
 from gradkit.recurrence._rows import choose, has_rows, is_key
 from gradkit.recurrence._split import scale_gradient
 from gradkit.recurrence._traced import TracedStep
@@ -93,7 +94,7 @@ def reset_values(reset_to: Any, init: Any) -> list[Any]:
     """`reset_to` as one array per leaf of the carry. By default zeros, and None for keys."""
     if reset_to is None:
         return [None if is_key(leaf) else jnp.zeros_like(leaf) for leaf in jax.tree.leaves(init)]
-    if jax.tree.structure(reset_to) != jax.tree.structure(init):
+    if not same_structure(reset_to, init):
         raise TypeError(
             f"reset_to must have the carry's structure {jax.tree.structure(init)}, "
             f"but has {jax.tree.structure(reset_to)}."

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr
 from jax.typing import ArrayLike
 
-from gradkit._jaxpr import evaluate, is_tracing
+from gradkit._jaxpr import evaluate, is_tracing, tree_like
 from gradkit.recurrence import _options, _windows
 from gradkit.recurrence._body import Inputs, Shared, reset_values
 from gradkit.recurrence._rows import check_rows
@@ -93,7 +93,7 @@ def scan(
         carry, ys = run(*args)
     else:
         carry, ys = _run_eagerly(traced.program, (time, truncate, checkpoint), run, args)
-    return jax.tree.structure(init).unflatten(carry), jax.tree.structure(traced.y).unflatten(ys)
+    return tree_like(init, carry), tree_like(traced.y, ys)
 
 
 _programs: WeakKeyDictionary[ClosedJaxpr, dict[Hashable, Any]] = WeakKeyDictionary()
@@ -106,4 +106,4 @@ def _run_eagerly(step: ClosedJaxpr, options: Hashable, run: Any, args: Any) -> A
     if key not in known:
         known[key] = jax.make_jaxpr(run, return_shape=True)(*args)
     program, shapes = known[key]
-    return jax.tree.structure(shapes).unflatten(evaluate(program, leaves))
+    return tree_like(shapes, evaluate(program, leaves))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr
 from jax.tree_util import keystr
 
-from gradkit._jaxpr import partial_eval, row_type, trace
+from gradkit._jaxpr import partial_eval, row_type, same_structure, trace
 
 Step = Callable[[Any, Any], tuple[Any, Any]]
 
@@ -73,7 +73,7 @@ def _trace(step: Step, init: Any, x: Any) -> tuple[ClosedJaxpr, Any, Any]:
     program, out = jax.make_jaxpr(step, return_shape=True)(init, x)
     if not isinstance(out, (tuple, list)) or len(out) != 2:
         raise TypeError(f"step must return (carry, y), but returns {jax.tree.structure(out)}.")
-    if jax.tree.structure(out[0]) != jax.tree.structure(init):
+    if not same_structure(out[0], init):
         raise TypeError(
             f"The carry must keep its structure, but init is {jax.tree.structure(init)} and "
             f"step returns {jax.tree.structure(out[0])}."

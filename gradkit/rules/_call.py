@@ -62,7 +62,7 @@ class _Flat:
 
     def _arguments(self, leaves: Sequence[Any]) -> Any:
         # JAX hands constants back as Python or NumPy scalars.
-        return self._inputs.unflatten(map(jnp.asarray, leaves))
+        return jax.tree.unflatten(self._inputs, map(jnp.asarray, leaves))
 
     def forward(self, *leaves: Any) -> list[Any]:
         out = self._op.fn(*self._arguments(leaves), **self._attributes)
@@ -89,7 +89,8 @@ class _Flat:
 
     def jvp(self, leaves: Sequence[Any], outs: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
         source, out = f"The jvp of op {self._op.name!r}", self.output(outs)
-        args = (self._arguments(leaves), self._inputs.unflatten(_filled(tangents, leaves)), out)
+        changes = jax.tree.unflatten(self._inputs, _filled(tangents, leaves))
+        args = (self._arguments(leaves), changes, out)
         result = self._run(self._op.jvp, args, source, ["inputs", "tangents", "out"])
         return matched_leaves(result, out, source, "out")
 
@@ -135,7 +136,7 @@ def _with_custom_vjp(forward: Forward, rules: Rules, leaves: Sequence[Any]) -> l
 
     def bwd(saved: Any, douts: Sequence[Any]) -> tuple[Any, ...]:
         assert rules.bprop is not None
-        return tuple(rules.bprop(*saved, douts))
+        return tuple(rules.bprop(saved[0], saved[1], douts))
 
     run.__name__ = run.__qualname__ = rules.name
     carrier = jax.custom_vjp(run)

@@ -48,6 +48,7 @@ def matched_leaves(result: Any, like: Any, source: str, label: str) -> list[Any]
             f"which has the structure {jax.tree.structure(like)}."
         )
 
+    structure: Any
     entries, structure = jax.tree.flatten_with_path(result, is_leaf=lambda node: node is None)
     try:
         parts = structure.flatten_up_to(like)

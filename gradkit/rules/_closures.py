@@ -12,7 +12,7 @@ from typing import Any
 import jax
 from jax.extend.core import ClosedJaxpr
 
-from gradkit._jaxpr import evaluate, trace
+from gradkit._jaxpr import evaluate, trace, tree_like
 
 
 def holds_tracer(value: Any, depth: int = 4) -> bool:
@@ -54,5 +54,4 @@ def open_closure(fn: Callable[..., Any], *example: Any) -> tuple[Callable[..., A
         lambda *args: jax.core.eval_jaxpr(jaxpr, args[:count], *args[count:]),
         [*map(jax.typeof, captured), *program.in_avals],
     )
-    structure = jax.tree.structure(shapes)
-    return lambda *args: structure.unflatten(evaluate(opened, jax.tree.leaves(args))), captured
+    return lambda *args: tree_like(shapes, evaluate(opened, jax.tree.leaves(args))), captured

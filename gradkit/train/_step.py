@@ -10,6 +10,8 @@ import optax
 from jax import Array
 from jax.tree_util import keystr
 
+from gradkit._jaxpr import same_structure
+
 
 class State(NamedTuple):
     """What a step hands to the next. Once `healthy` is False, no step changes it."""
@@ -109,7 +111,7 @@ def _pair(out: Any, form: str) -> tuple[Any, Any]:
 
 
 def _check_like(new: Any, old: Any, what: str, name: str) -> None:
-    if jax.tree.structure(new) != jax.tree.structure(old):
+    if not same_structure(new, old):
         raise TypeError(
             f"loss_fn returned {what} with the structure {jax.tree.structure(new)}, "
             f"but {name} has {jax.tree.structure(old)}."

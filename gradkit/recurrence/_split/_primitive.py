@@ -20,7 +20,7 @@ from jax.extend.core.primitives import scan_p
 from jax.interpreters import ad, batching, mlir
 from jax.interpreters import partial_eval as pe
 
-from gradkit._jaxpr import Apply, Loop, bind, evaluate, merge, select, trace
+from gradkit._jaxpr import Apply, Loop, bind, evaluate, merge, select, trace, tree_like
 from gradkit.recurrence._split._emit import run_split
 from gradkit.recurrence._split._plan import make_plan
 from gradkit.recurrence._split._residuals import split_known
@@ -42,10 +42,10 @@ def loop(
 ) -> tuple[Any, Any]:
     """`lax.scan`, with this primitive in place of JAX's."""
     run = partial(jax.lax.scan, step, init, xs, length, reverse, unroll)
-    if jax.config.jax_disable_jit:
+    if jax.config.values["jax_disable_jit"]:
         return run()
     program, shapes = jax.make_jaxpr(run, return_shape=True)()
-    return jax.tree.structure(shapes).unflatten(evaluate(program, [], with_splitting()))
+    return tree_like(shapes, evaluate(program, [], with_splitting()))
 
 
 def with_splitting(spare: int = 0, apply: Apply = bind) -> Apply:
@@ -174,12 +174,13 @@ def _batch(
 
 def _prune(*arguments: Any) -> Any:
     *flags, eqn = arguments  # JAX's versions pass different numbers of flags
-    used, pruned = pe.dce_rules[scan_p](*flags, _to_scan(eqn))
+    rule: Any = pe.dce_rules[scan_p]
+    used, pruned = rule(*flags, _to_scan(eqn))
     return used, pruned and _to_loop(pruned, eqn.params["spare"])
 
 
 def _split_for_checkpoint(policy: Any, unknown: Any, instantiated: Any, eqn: JaxprEqn) -> Any:
-    rule = pe.partial_eval_jaxpr_custom_rules[scan_p]
+    rule: Any = pe.partial_eval_jaxpr_custom_rules[scan_p]
     known, staged, *rest = rule(policy, unknown, instantiated, _to_scan(eqn))
     spare, call = eqn.params["spare"], known.params["call_jaxpr"]
     call = trace(lambda *args: evaluate(call, args, with_splitting(spare)), call.in_avals)

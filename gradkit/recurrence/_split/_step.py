@@ -83,7 +83,7 @@ class Step(Graph):
             if eqn.primitive.name not in {"broadcast_in_dim", "convert_element_type", "pvary"}:
                 return False
             atom = eqn.invars[0]
-        return isinstance(atom, Literal) and atom.aval.shape == () and bool(atom.val == 0)
+        return isinstance(atom, Literal) and not aval_of(atom).shape and bool(atom.val == 0)
 
     def environment(self, consts: list[Any]) -> dict[Var, Any]:
         """Values for the variables that no equation makes and no step changes."""
