@@ -12,6 +12,7 @@ from gradkit._jaxpr._walk import (
     evaluate,
     inline,
     is_tracing,
+    read,
     row_type,
     trace,
 )
@@ -29,6 +30,7 @@ __all__ = [
     "merge",
     "nbytes",
     "partial_eval",
+    "read",
     "row_type",
     "same_structure",
     "select",

@@ -18,10 +18,12 @@ class Product:
     Attributes:
         weight: Entries of the weight, all of which each step reads or writes.
         rows: How many times one step uses each entry.
+        stacked: Entries per step that moving it stores and loads again, where that is extra work.
     """
 
     weight: int
     rows: int
+    stacked: int = 0
 
 
 @dataclass(frozen=True)
@@ -32,18 +34,21 @@ class Platform:
         least_weight: Entries in the smallest weight that repays stacking its operands.
         full_rows: Rows at which a product runs at the machine's full rate.
         turns_weights: Whether products in a loop want the contracted axis first.
+        stacking_cost: What stacking an entry costs, in passes over an entry of a weight.
     """
 
     least_weight: int
     full_rows: int
     turns_weights: bool
+    stacking_cost: float = 0
 
     def gains(self, product: Product) -> bool:
         """Whether `product` is faster for many steps at once."""
-        return product.weight >= self.least_weight and 0 < product.rows <= self.full_rows // 2
+        least = max(self.least_weight, self.stacking_cost * product.stacked)
+        return product.weight >= least and 0 < product.rows <= self.full_rows // 2
 
 
-CPU = Platform(least_weight=2048, full_rows=512, turns_weights=True)
+CPU = Platform(least_weight=2048, full_rows=512, turns_weights=True, stacking_cost=3)
 # Here each product costs a kernel launch however small it is, and large ones need more rows.
 ACCELERATOR = Platform(least_weight=1, full_rows=8192, turns_weights=False)
 
@@ -58,7 +63,9 @@ def weight_product(step: Step, eqn: JaxprEqn) -> Product | None:
     rows = math.prod(
         n for axis, n in enumerate(shape) if axis not in (*contracted[side], *batch[side])
     )
-    return Product(aval_of(eqn.invars[1 - side]).size, rows)
+    return Product(
+        aval_of(eqn.invars[1 - side]).size, rows, math.prod(shape) + aval_of(eqn.outvars[0]).size
+    )
 
 
 def summed_product(eqn: JaxprEqn) -> Product:

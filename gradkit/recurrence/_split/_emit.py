@@ -1,6 +1,7 @@
 """Run a loop by its plan."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,6 +10,7 @@ from jax.extend.core import JaxprEqn, Var
 from jax.interpreters import ad
 
 from gradkit._jaxpr import Atom, bind
+from gradkit.recurrence._split._pieces import Pieces
 from gradkit.recurrence._split._plan import Plan
 from gradkit.recurrence._split._stages import Stage
 from gradkit.recurrence._split._step import aval_of
@@ -91,10 +93,10 @@ class _Blocks:
             return bind(eqn, args)
         return jax.vmap(lambda *args: bind(eqn, args), axes)(*args)
 
-    def _for_one_step(self, eqn: JaxprEqn, args: Sequence[Any]) -> list[Any]:
+    def _for_one_step(self, pieces: Pieces, eqn: JaxprEqn, args: Sequence[Any]) -> list[Any]:
         if eqn in self.turned:
             return turned_product(self.step, eqn, args, self.turned[eqn])
-        return bind(eqn, args)
+        return pieces.cut(eqn) if pieces.can_cut(eqn) else bind(eqn, args)
 
     def _loop(
         self, stage: Stage, start: Any, size: int, reads: dict[Var, Any], state: State
@@ -105,16 +107,15 @@ class _Blocks:
         def body(i: Any, state: Any) -> Any:
             carry, ys, stacks = state
             i = size - 1 - i if loop.reverse else i
-            env = self.fixed | {var: _row(stack, i) for var, stack in reads.items()}
-            env.update((var, _row(self.xs[var], start + i)) for var in stage.xs)
+            rows = {var: (stack, i) for var, stack in reads.items()}
+            rows.update((var, (self.xs[var], start + i)) for var in stage.xs)
+            env = self.fixed | {var: _row(*place) for var, place in rows.items()}
+            apply = partial(self._for_one_step, Pieces(step, rows, stage.eqns, env))
             env.update(zip((step.carry[index] for index in stage.carry), carry, strict=True))
             roots = [step.next_carry[index] for index in stage.carry]
             outputs = [step.ys[index] for index in stage.ys]
-            values = iter(
-                step.compute(
-                    [*roots, *outputs, *stage.writes], env, self._for_one_step, stage.effects
-                )
-            )
+            wanted = [*roots, *outputs, *stage.writes]
+            values = iter(step.compute(wanted, env, apply, stage.effects))
             return (
                 [next(values) for _ in carry],
                 [_put_rows(y, next(values)[None], start + i) for y in ys],
