@@ -9,6 +9,8 @@ from gradkit.recurrence._split._step import Step, aval_of
 
 # Memory that splitting may always use.
 ALLOWANCE = 12 * 2**20
+# Without gradients, blocks that memory holds to fewer steps gain nothing.
+LEAST_BLOCK = 4
 
 
 @dataclass(frozen=True)

@@ -75,6 +75,8 @@ def make_plan(loop: Loop, platform: str | None, spare: int) -> Plan | None:
 
     wanted = max((model.full_rows // product.rows for product in moved.values()), default=2)
     affordable = budget // max(_bytes_per_step(step, stages, summed), 1)
+    if not spare and affordable < _cost.LEAST_BLOCK:
+        return None
     block = _cost.divisor_near(loop.length, wanted, affordable)
     return Plan(loop, step, stages, sums, hoisted, turned, block) if block > 1 else None
 
