@@ -1,4 +1,4 @@
-# Each target makes the virtual environment that it needs, and renews it when pyproject.toml changes.
+# Each target makes the virtual environment that it needs, and renews it when the build changes.
 PYTHON ?= python3
 ARGS ?=
 
@@ -22,14 +22,14 @@ notebooks: $(DEV)/ready
 	PATH="$(CURDIR)/$(DEV)/bin:$$PATH" jupyter execute --timeout=600 notebooks/*.ipynb
 
 bench: $(DEV)/ready
-	set -e; for name in scan cells truncation rules; do $(DEV)/bin/python benchmarks/$$name.py; done
+	set -e; for name in scan cells truncation rules products; do $(DEV)/bin/python benchmarks/$$name.py; done
 
 clean:
 	rm -rf .venv .venv-* build dist gradkit-demo
 
 $(DEMO)/ready: EXTRAS := plot
 $(DEV)/ready: EXTRAS := dev
-$(DEMO)/ready $(DEV)/ready: pyproject.toml
+$(DEMO)/ready $(DEV)/ready: pyproject.toml CMakeLists.txt $(wildcard native/*)
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --editable ".[$(EXTRAS)]"
 	touch $@

@@ -1,6 +1,6 @@
 """Control of the backward pass in JAX: what it computes, how far back it goes, what it costs."""
 
-from gradkit import nn, recurrence
+from gradkit import nn, recurrence, sparse
 from gradkit.recurrence import Last, Sliding, scan, tbptt
 from gradkit.rules import Op, op, registry
 from gradkit.train import FitResult, NonFiniteError, fit
@@ -19,5 +19,6 @@ __all__ = [
     "recurrence",
     "registry",
     "scan",
+    "sparse",
     "tbptt",
 ]

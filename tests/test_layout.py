@@ -3,6 +3,7 @@
 import ast
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,7 @@ import pytest
 import gradkit as gk
 
 ROOT = Path(gk.__file__).parent
-LAYERS = [{"_jaxpr"}, {"rules"}, {"recurrence"}, {"nn", "train"}, {"cli"}]
+LAYERS = [{"_jaxpr", "_native"}, {"rules"}, {"recurrence", "sparse"}, {"nn", "train"}, {"cli"}]
 LEVEL = {package: level for level, layer in enumerate(LAYERS) for package in layer}
 
 
@@ -34,6 +35,10 @@ def test_imports(package):
                 assert rest[:1] == [package] or level < LEVEL[package], f"{path} imports {name}"
             elif top in ("jax", "jaxlib"):
                 assert not any(part.startswith("_") for part in rest), f"{path} imports {name}"
+
+
+def test_the_version_is_the_distributions():
+    assert gk.__version__ == metadata.version("gradkit")
 
 
 def test_importing_loads_no_extra_and_starts_no_backend():

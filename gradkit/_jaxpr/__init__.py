@@ -2,6 +2,7 @@
 
 from gradkit._jaxpr._graph import Graph, nbytes, variables
 from gradkit._jaxpr._loop import Loop
+from gradkit._jaxpr._meshes import alike_on_mesh
 from gradkit._jaxpr._partial import merge, partial_eval, select
 from gradkit._jaxpr._trees import same_structure, tree_like
 from gradkit._jaxpr._walk import (
@@ -22,6 +23,7 @@ __all__ = [
     "Atom",
     "Graph",
     "Loop",
+    "alike_on_mesh",
     "bind",
     "declare_composite",
     "evaluate",

@@ -11,6 +11,7 @@ from pathlib import Path
 import jax
 
 import gradkit as gk
+from gradkit import _native
 from gradkit.cli._demo import demo
 from gradkit.cli._text import InputError
 
@@ -79,6 +80,7 @@ def _info() -> str:
             rows.append((package, "not installed"))
     rows.append(("backend", jax.default_backend()))
     rows.append(("devices", f"{jax.device_count()} x {jax.devices()[0].device_kind}"))
+    rows.append(("native kernels", _native.describe()))
     return _table(rows)
 
 

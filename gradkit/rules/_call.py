@@ -26,6 +26,7 @@ class Definition:
     jvp: Callable[..., Any] | None = None
     surrogate: bool = False
     check: Callable[..., None] | None = None
+    transposes_jvp: bool = False
 
 
 def call(definition: Definition, inputs: dict[str, Any], attributes: dict[str, Any]) -> Any:
@@ -34,7 +35,8 @@ def call(definition: Definition, inputs: dict[str, Any], attributes: dict[str, A
     forward: Forward = flat.forward
     leaves = flat.leaves
     jvp = flat.jvp if definition.jvp else _refusal(definition)
-    rules = Rules(definition.name, len(leaves), jvp, flat.bprop if definition.bprop else None)
+    bprop = flat.bprop if definition.bprop and not definition.transposes_jvp else None
+    rules = Rules(definition.name, len(leaves), jvp, bprop)
     if holds_tracer([definition.fn, definition.bprop, definition.jvp, attributes]):
         forward, rules, leaves = _with_closures_opened(forward, rules, leaves, bool(definition.jvp))
     if definition.jvp or not definition.bprop:
@@ -89,8 +91,8 @@ class _Flat:
 
     def jvp(self, leaves: Sequence[Any], outs: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
         source, out = f"The jvp of op {self._op.name!r}", self.output(outs)
-        changes = jax.tree.unflatten(self._inputs, _filled(tangents, leaves))
-        args = (self._arguments(leaves), changes, out)
+        changes = tangents if self._op.transposes_jvp else _filled(tangents, leaves)
+        args = (self._arguments(leaves), jax.tree.unflatten(self._inputs, changes), out)
         result = self._run(self._op.jvp, args, source, ["inputs", "tangents", "out"])
         return matched_leaves(result, out, source, "out")
 

@@ -113,7 +113,8 @@ class Op:
             0.0 0.5 0.0
         """
         rule = _checked(rule, "with_bprop")
-        return Op(replace(self._definition, bprop=rule, jvp=None, surrogate=bool(surrogate)))
+        plain = replace(self._definition, jvp=None, transposes_jvp=False)
+        return Op(replace(plain, bprop=rule, surrogate=bool(surrogate)))
 
     def _redefine(self, **changes: Any) -> None:
         old = self._definition
@@ -179,6 +180,21 @@ def checked_by(check: Callable[..., None]) -> Callable[[Op], Op]:
         return target
 
     return decorate
+
+
+def transposes_jvp(target: Op) -> Op:
+    """Has reverse mode transpose a built-in op's jvp, which sees None for a zero tangent.
+
+    Unlike running the bprop, that computes no gradient that is not asked for, and under `vmap`
+    none for each member of the batch.
+    """
+    target._definition = replace(target._definition, transposes_jvp=True)
+    return target
+
+
+def with_jvp(target: Op, rule: Callable[..., Any]) -> Op:
+    """An unregistered twin of a built-in op, with a forward rule."""
+    return Op(replace(target._definition, jvp=rule))
 
 
 def _origin(fn: Any) -> str:

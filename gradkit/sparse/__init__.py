@@ -1,0 +1,30 @@
+"""Sparse tensors whose gradients are sparse too."""
+
+from gradkit.sparse._convert import from_bcoo, from_csr, from_dense, from_scipy
+from gradkit.sparse._files import load, save
+from gradkit.sparse._ops import (
+    get_dense_shape,
+    get_indices,
+    get_values,
+    make_sparse_tensor,
+    sparse_to_dense,
+)
+from gradkit.sparse._products import sampled_matmul
+from gradkit.sparse._tensor import DynamicTensor, SparseTensor
+
+__all__ = [
+    "DynamicTensor",
+    "SparseTensor",
+    "from_bcoo",
+    "from_csr",
+    "from_dense",
+    "from_scipy",
+    "get_dense_shape",
+    "get_indices",
+    "get_values",
+    "load",
+    "make_sparse_tensor",
+    "sampled_matmul",
+    "save",
+    "sparse_to_dense",
+]

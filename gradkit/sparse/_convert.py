@@ -1,0 +1,150 @@
+"""Convert from and to dense arrays, CSR, SciPy and JAX's BCOO."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from gradkit.sparse._checks import check_size, checked_shape, integers, is_traced, narrowed
+from gradkit.sparse._tensor import DynamicTensor, SparseTensor, Tensor, checked_tensor, in_range
+
+
+def from_dense(array: ArrayLike) -> SparseTensor:
+    """The entries of a known array that are not zero, in row-major order."""
+    if is_traced(array):
+        raise TypeError(
+            "from_dense needs to know where the zeros are, but the array is traced. Find the "
+            "pattern beforehand, then use A.with_values(array[tuple(A.indices.T)])."
+        )
+    if hasattr(array, "nnz") or hasattr(array, "nse"):
+        raise TypeError(f"from_dense takes a dense array, but got a {type(array).__name__}.")
+    array = np.asarray(array)
+    stored = array != 0
+    return SparseTensor(np.argwhere(stored), array[stored], array.shape)
+
+
+def from_csr(indptr: ArrayLike, indices: ArrayLike, values: ArrayLike, dense_shape: Any) -> Any:
+    """The matrix whose row i has the entries from `indptr[i]` up to `indptr[i + 1]`.
+
+    It is a `DynamicTensor` if `indptr` or `indices` is traced. Entries from a traced
+    `indptr[-1]` on are then padding.
+
+    Args:
+        indptr: (rows + 1,) integers that rise from 0 to nnz.
+        indices: (nnz,), each entry's column.
+        values: (nnz,).
+        dense_shape: (rows, columns).
+
+    Example:
+        >>> print(gk.sparse.from_csr([0, 0, 2], [1, 0], [5, 7], (2, 2)).todense().tolist())
+        [[0, 0], [7, 5]]
+    """
+    shape = checked_shape(dense_shape)
+    starts, columns = integers(indptr, "indptr"), integers(indices, "indices")
+    if len(shape) != 2 or starts.shape != (shape[0] + 1,) or columns.ndim != 1:
+        raise ValueError(
+            "from_csr takes indptr (rows + 1,) and indices (nnz,) for a shape (rows, columns), "
+            f"but got indptr {starts.shape} and indices {columns.shape} for the shape {shape}."
+        )
+    if is_traced(starts):
+        rows: Any = jnp.searchsorted(narrowed(starts), jnp.arange(len(columns)), side="right") - 1
+    else:
+        _check_indptr(starts, len(columns))
+        rows = np.repeat(np.arange(shape[0], dtype=np.int32), np.diff(starts.astype(np.int64)))
+    if not is_traced((rows, columns)):
+        return SparseTensor(np.stack([rows, columns.astype(np.int64)], 1), values, shape)
+    if not is_traced(columns):
+        columns = columns.astype(np.int64).clip(-1, shape[1])
+    pairs = jnp.stack([narrowed(jnp.asarray(part)) for part in (rows, columns)], 1)
+    return DynamicTensor(pairs, values, shape)
+
+
+def _check_indptr(indptr: np.ndarray, nnz: int) -> None:
+    if (falls := indptr[1:] < indptr[:-1]).any():
+        i = np.argmax(falls)
+        raise ValueError(
+            f"indptr must not decrease, but indptr[{i}] is {indptr[i]} "
+            f"and the next is {indptr[i + 1]}."
+        )
+    if indptr[0] != 0 or indptr[-1] != nnz:
+        raise ValueError(
+            f"indptr must run from 0 to the number of entries, {nnz}, but runs from {indptr[0]} "
+            f"to {indptr[-1]}."
+        )
+
+
+def to_csr(matrix: Tensor) -> tuple[Any, Any, Array]:
+    """`matrix.to_csr()`."""
+    pattern, bounds = checked_tensor(matrix, "to_csr", 2)._pattern, np.arange(matrix.shape[0] + 1)
+    if pattern is None:
+        rows, columns = _padded_indices(matrix).T
+        order = jnp.lexsort((columns, rows))
+        return jnp.searchsorted(rows[order], bounds), columns[order], matrix.values[order]
+    known = slice(None) if pattern.row_major_order is None else pattern.row_major_order
+    rows, columns = pattern.indices[known].T
+    return np.searchsorted(rows, bounds).astype(np.int32), columns.copy(), matrix.values[known]
+
+
+def _padded_indices(tensor: Tensor) -> Array:
+    """The indices, with each bad entry turned into padding."""
+    indices, padding = narrowed(jnp.asarray(tensor.indices)), np.array([tensor.shape], np.int32)
+    return jnp.where(in_range(indices, tensor.shape)[:, None], indices, padding)
+
+
+def from_scipy(matrix: Any) -> SparseTensor:
+    """The stored entries of a SciPy sparse array or matrix of any format, zeros included."""
+    from scipy.sparse import issparse
+
+    if not issparse(matrix):
+        raise TypeError(
+            f"from_scipy takes a SciPy sparse array or matrix, but got a {type(matrix).__name__}."
+        )
+    shape = checked_shape(matrix.shape)
+    check_size(matrix.nnz, "The number of entries is")
+    if hasattr(matrix, "indptr"):  # SciPy trusts it, and a bad one would corrupt memory
+        _check_indptr(matrix.indptr, min(matrix.indptr[-1], len(matrix.indices)))
+    entries = matrix.tocoo()
+    return SparseTensor(np.stack(entries.coords, 1), entries.data, shape)
+
+
+def to_scipy(tensor: Tensor) -> Any:
+    """`tensor.to_scipy()`."""
+    from scipy.sparse import coo_array
+
+    if is_traced(checked_tensor(tensor, "to_scipy")):
+        raise TypeError("SciPy needs known values, but this tensor is traced. Convert it outside.")
+    if not tensor.ndim:
+        raise ValueError("SciPy has no sparse arrays of shape ().")
+    indices, values = np.asarray(tensor.indices), np.asarray(tensor.values)
+    if jnp.issubdtype(values.dtype, jnp.floating) and values.dtype.itemsize < 4:
+        values = values.astype(np.float32)
+    kept = in_range(indices, tensor.shape)
+    return coo_array((values[kept], tuple(axis[kept] for axis in indices.T)), shape=tensor.shape)
+
+
+def from_bcoo(array: Any) -> Any:
+    """The entries of a BCOO or BCSR array, less its padding; a `DynamicTensor` if traced."""
+    from jax.experimental import sparse
+
+    if isinstance(array, sparse.BCSR):
+        array = array.to_bcoo()
+    if not isinstance(array, sparse.BCOO):
+        raise TypeError(f"from_bcoo takes a BCOO or BCSR array, but got a {type(array).__name__}.")
+    if array.n_batch or array.n_dense:
+        array = array.update_layout(n_batch=0, n_dense=0)
+    if is_traced(array.indices):
+        return DynamicTensor(array.indices, array.data, array.shape)
+    indices = np.asarray(array.indices)
+    kept = (indices < np.array(array.shape)).all(1)
+    return SparseTensor(indices[kept], array.data if kept.all() else array.data[kept], array.shape)
+
+
+def to_bcoo(tensor: Tensor) -> Any:
+    """`tensor.to_bcoo()`."""
+    from jax.experimental.sparse import BCOO
+
+    static = checked_tensor(tensor, "to_bcoo")._pattern is not None
+    indices = jnp.asarray(tensor.indices) if static else _padded_indices(tensor)
+    return BCOO((tensor.values, indices), shape=tensor.shape)

@@ -1,0 +1,97 @@
+"""Get both gradients of a product from one pass over its entries.
+
+JAX transposes one equation at a time, so the two terms of the product rule are one equation,
+`tangent`, whose transpose is `pullback`. Under every other transform both fall into their parts.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+from jax import Array
+from jax.extend.core import JaxprEqn, Primitive
+from jax.interpreters import ad, batching, mlir
+from jax.interpreters import partial_eval as pe
+
+from gradkit._jaxpr import merge, select, trace
+from gradkit.sparse._primitives import Entries, product, sample, sweep_primitive, unpack
+
+Parts = Callable[..., list[Array]]
+
+
+def product_tangent(entries: Entries, values: Array, x: Array, d_values: Array, dx: Array) -> Array:
+    """The change in `product(entries, values, x)`. All operands have a batch of 1."""
+    return entries.bind(_tangent_p, values, x, d_values, dx)[0]
+
+
+def _tangent(*args: Any, **params: Any) -> list[Array]:
+    entries, (values, x, d_values, dx) = unpack(args, params)
+    return [product(entries, d_values, x) + product(entries, values, dx)]
+
+
+def _pullback(*args: Any, **params: Any) -> list[Array]:
+    transposed, (values, x, dout) = unpack(args, params)
+    return [product(transposed, values, dout), sample(transposed, x, dout)]
+
+
+def _jvp(parts: Parts, primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
+    moving = [not isinstance(tangent, ad.Zero) for tangent in tangents]
+    fn = _in_terms_of(moving, parts, primals, params)
+    return jax.jvp(fn, select(primals, moving), select(tangents, moving))
+
+
+def _in_terms_of(chosen: Sequence[bool], parts: Parts, args: Sequence[Any], params: Any) -> Parts:
+    return lambda *given: parts(*merge(chosen, given, select(args, chosen, False)), **params)
+
+
+def _transpose(parts: Parts, cotangents: Sequence[Any], *args: Any, **params: Any) -> list[Any]:
+    linear = list(map(ad.is_undefined_primal, args))
+    if all(isinstance(cotangent, ad.Zero) for cotangent in cotangents):
+        return [None] * len(args)
+    if parts is _tangent and linear[3:] == [False, False, True, True]:
+        entries, (values, x, _, _) = unpack(args, params)
+        dx, d_values = entries.transposed.bind(_pullback_p, values, x, cotangents[0])
+        return [*[None] * 5, d_values, dx]
+    avals = [arg.aval for arg in select(args, linear)]
+    transposed = jax.linear_transpose(_in_terms_of(linear, parts, args, params), *avals)
+    return merge(
+        linear, transposed(list(map(ad.instantiate_zeros, cotangents))), [None] * len(args)
+    )
+
+
+def _batch(parts: Parts, args: Sequence[Any], dims: Sequence[Any], **params: Any) -> Any:
+    outs = jax.vmap(partial(parts, **params), tuple(dims))(*args)
+    return outs, [0] * len(outs)
+
+
+def _prune(*arguments: Any) -> tuple[list[bool], JaxprEqn | None]:
+    """Leaves a plain product or sample where only one gradient is used."""
+    used, eqn = arguments[0], arguments[-1]  # JAX's versions pass different flags in between
+    if all(used) or not any(used):
+        return [any(used)] * len(eqn.invars), eqn if any(used) else None
+    program = trace(partial(_pullback, **eqn.params), [atom.aval for atom in eqn.invars])
+    part = program.jaxpr.eqns[used.index(True)]
+    reads = [var in part.invars for var in program.jaxpr.invars]
+    invars, outvars = select(eqn.invars, reads), select(eqn.outvars, used)
+    return reads, eqn.replace(primitive=part.primitive, invars=invars, outvars=outvars)
+
+
+def _tangent_shapes(*avals: Any, **params: Any) -> list[Any]:
+    x = avals[-1]
+    return [x.update(shape=(1, params["shape"][0], x.shape[2]), weak_type=False)]
+
+
+_tangent_p = Primitive("gradkit_product_tangent")
+_tangent_p.def_impl(_tangent)
+_tangent_p.def_abstract_eval(_tangent_shapes)
+mlir.register_lowering(_tangent_p, mlir.lower_fun(_tangent))
+
+_pullback_p = sweep_primitive("gradkit_product_pullback", lambda *a: a, lambda *both: list(both))
+pe.dce_rules[_pullback_p] = _prune
+
+for _primitive, _parts in ((_tangent_p, _tangent), (_pullback_p, _pullback)):
+    _primitive.multiple_results = True
+    ad.primitive_jvps[_primitive] = partial(_jvp, _parts)
+    ad.primitive_transposes[_primitive] = partial(_transpose, _parts)
+    batching.primitive_batchers[_primitive] = partial(_batch, _parts)

@@ -1,0 +1,164 @@
+"""The five ops that build a tensor, take it apart and make it dense, each beside its rule."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from gradkit.rules import op
+from gradkit.rules._op import with_jvp
+from gradkit.sparse._checks import (
+    Shape,
+    checked_indices,
+    checked_shape,
+    checked_values,
+    is_traced,
+    narrowed,
+)
+from gradkit.sparse._pattern import Pattern, pattern_of
+from gradkit.sparse._tensor import DynamicTensor, SparseTensor, Tensor, checked_tensor, in_range
+
+
+def make_sparse_tensor(indices: ArrayLike, values: ArrayLike, dense_shape: Any) -> Any:
+    """A `SparseTensor` if the indices are known, and a `DynamicTensor` if they are traced.
+
+    Args:
+        indices: (nnz, ndim) integers, in any order. Repeated coordinates add.
+        values: (nnz,). They keep their order.
+        dense_shape: The shape of the dense array, known when tracing.
+
+    Example:
+        >>> A = gk.sparse.make_sparse_tensor([[1, 0], [0, 2], [1, 0]], [1.0, 2.0, 3.0], (2, 3))
+        >>> print(A.todense().tolist())
+        [[0.0, 0.0, 2.0], [4.0, 0.0, 0.0]]
+    """
+    shape = checked_shape(dense_shape)
+    rows = checked_indices(indices, shape)
+    pattern = None if is_traced(rows) else pattern_of(rows, shape)
+    return _make(rows, checked_values(values, len(rows)), dense_shape=shape, pattern=pattern)
+
+
+@op(name="MakeSparseTensor")
+def _make(indices: Array, values: Array, *, dense_shape: Shape, pattern: Any = None) -> Tensor:
+    """A sparse tensor from its indices and values."""
+    if isinstance(pattern, Pattern):
+        return SparseTensor.tree_unflatten(pattern, [values])
+    return DynamicTensor(indices, values, dense_shape)
+
+
+@_make.def_bprop
+def _make_bprop(indices: Array, values: Array, out: Tensor, dout: Tensor, **_: Any) -> Any:
+    return None, dout.values
+
+
+def get_values(tensor: Tensor) -> Array:
+    """The (nnz,) values, by way of the op `SparseTensorGetValues`."""
+    return _get_values(checked_tensor(tensor, "get_values"))
+
+
+@op(name="SparseTensorGetValues")
+def _get_values(tensor: Tensor) -> Array:
+    """The values of a sparse tensor."""
+    return tensor.values
+
+
+@_get_values.def_bprop
+def _get_values_bprop(tensor: Tensor, out: Array, dout: Array) -> Any:
+    return (tensor.with_values(dout),)
+
+
+def get_indices(tensor: Tensor) -> Any:
+    """The (nnz, ndim) indices. A `SparseTensor`'s stay known under `jit`."""
+    checked_tensor(tensor, "get_indices")
+    return tensor.indices if isinstance(tensor, SparseTensor) else _get_indices(tensor)
+
+
+@op(name="SparseTensorGetIndices")
+def _get_indices(tensor: Tensor) -> Array:
+    """The indices of a sparse tensor."""
+    return jnp.asarray(tensor.indices)
+
+
+@_get_indices.def_bprop
+def _get_indices_bprop(tensor: Tensor, out: Array, dout: Array) -> Any:
+    return (None,)
+
+
+def get_dense_shape(tensor: Tensor) -> Shape:
+    """The shape as Python integers, which the op `SparseTensorGetDenseShape` gives as an array."""
+    return checked_tensor(tensor, "get_dense_shape").shape
+
+
+@op(name="SparseTensorGetDenseShape")
+def _get_dense_shape(tensor: Tensor) -> Array:
+    """The shape of a sparse tensor."""
+    return jnp.array(tensor.shape, jnp.int32)
+
+
+@_get_dense_shape.def_bprop
+def _get_dense_shape_bprop(tensor: Tensor, out: Array, dout: Array) -> Any:
+    return (None,)
+
+
+def sparse_to_dense(
+    indices: ArrayLike, values: ArrayLike, dense_shape: Any, default: ArrayLike = 0
+) -> Array:
+    """The array with `values` at `indices` and the scalar `default` elsewhere.
+
+    Repeated coordinates add. `values` and `default` both get gradients.
+
+    Example:
+        >>> print(gk.sparse.sparse_to_dense([[2], [0], [2]], [1, 2, 3], (4,), default=-1))
+        [ 2 -1  4 -1]
+    """
+    shape = checked_shape(dense_shape)
+    rows = checked_indices(indices, shape, padded=True)
+    entries = jnp.asarray(checked_values(values, len(rows)))
+    if jnp.ndim(default):
+        raise ValueError(f"default must be a scalar, but has shape {jnp.shape(default)}.")
+    is_zero = type(default) is int and default == 0  # which must not turn booleans into integers
+    dtype = entries.dtype if is_zero else jnp.result_type(entries, default)
+    return _to_dense(rows, entries.astype(dtype), jnp.asarray(default, dtype), dense_shape=shape)
+
+
+@op(name="SparseToDense")
+def _to_dense(indices: Array, values: Array, default: Array, *, dense_shape: Shape) -> Array:
+    """A dense array with the values at the indices, and the default elsewhere."""
+    dense = jnp.full((1, *dense_shape), default, values.dtype)
+    if not math.prod(dense_shape):
+        return dense[0]
+    places = _places(indices, dense_shape)
+    at = dense.at[places].set(jnp.zeros((), values.dtype), mode="drop").at[places]
+    return (at.max if values.dtype == bool else at.add)(values, mode="drop")[0]
+
+
+@_to_dense.def_bprop
+def _to_dense_bprop(
+    indices: Array, values: Array, default: Array, out: Array, dout: Array, *, dense_shape: Shape
+) -> Any:
+    if not dout.size:
+        return None, None, None
+    at = dout[None].at[_places(indices, dense_shape)]
+    return None, at.get(mode="fill", fill_value=0), at.set(0, mode="drop").sum()
+
+
+def _places(indices: Array, shape: Shape) -> tuple[Array, ...]:
+    """Indexes (1, *shape). A bad entry overshoots the first axis, where it cannot wrap round."""
+    indices = narrowed(indices)
+    return (jnp.where(in_range(indices, shape), 0, 1), *indices.T)
+
+
+def _to_dense_jvp(inputs: Any, tangents: Any, out: Array, *, dense_shape: Shape) -> Array:
+    return _to_dense_in_all_modes(inputs[0], *tangents[1:], dense_shape=dense_shape)
+
+
+_to_dense_in_all_modes = with_jvp(_to_dense, _to_dense_jvp)
+
+
+def todense(tensor: Tensor) -> Array:
+    """`tensor.todense()`: the op `SparseToDense`, with a forward rule too."""
+    indices, values = checked_tensor(tensor, "todense").indices, tensor.values
+    zero = jnp.zeros((), values.dtype)
+    return _to_dense_in_all_modes(indices, values, zero, dense_shape=tensor.shape)

@@ -1,0 +1,66 @@
+"""The positions of a tensor's entries, as static data."""
+
+import hashlib
+from functools import cached_property
+from typing import Any
+from weakref import WeakValueDictionary
+
+import jax
+import numpy as np
+
+from gradkit.sparse._checks import Shape
+
+
+class Pattern:
+    """Checked int32 indices (nnz, ndim) and their shape. Patterns compare by content."""
+
+    def __init__(self, indices: np.ndarray, shape: Shape) -> None:
+        indices.flags.writeable = False
+        self.indices, self.shape = indices, shape
+        self._key = (shape, len(indices), hashlib.sha256(indices.ravel().data).digest())
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Pattern) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __repr__(self) -> str:
+        return f"Pattern(shape={self.shape}, nnz={len(self.indices)}, id={self._key[2].hex()[:8]})"
+
+    def __reduce__(self) -> Any:
+        return pattern_of, (self.indices, self.shape)
+
+    @cached_property
+    def transposed(self) -> "Pattern":
+        """The same entries in the same order, with the axes reversed."""
+        other = pattern_of(self.indices[:, ::-1], self.shape[::-1])
+        other.__dict__.setdefault("transposed", self)
+        return other
+
+    @cached_property
+    def row_major_order(self) -> np.ndarray | None:
+        """What sorts a matrix's entries by row, then column; None if they are sorted."""
+        rows, columns = self.indices.T
+        keys = rows.astype(np.int64) * self.shape[1] + columns
+        if (keys[1:] >= keys[:-1]).all():
+            return None
+        return np.argsort(keys, kind="stable").astype(np.int32)
+
+    @cached_property
+    def sorted_entries(self) -> tuple[jax.Array, ...]:
+        """A matrix's rows, columns and `row_major_order` on the device, each (1, nnz) or empty."""
+        order = self.row_major_order
+        rows, columns = (self.indices if order is None else self.indices[order]).T
+        parts = (rows, columns, np.zeros(0, np.int32) if order is None else order)
+        with jax.core.eval_context():  # these outlive whatever is being traced
+            return tuple(jax.device_put(np.ascontiguousarray(part[None])) for part in parts)
+
+
+_in_use: WeakValueDictionary[Any, Pattern] = WeakValueDictionary()
+
+
+def pattern_of(indices: np.ndarray, shape: Shape) -> Pattern:
+    """The pattern of checked `indices`, which it keeps. Equal patterns are sorted only once."""
+    pattern = Pattern(np.ascontiguousarray(indices), shape)
+    return _in_use.setdefault(pattern._key, pattern)

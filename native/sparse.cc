@@ -1,0 +1,247 @@
+// Sparse kernels. Entry e lies at (row[e], column[e]), and its value at place[e].
+//
+// Every array has a first axis for the batch, of size 1 if all of the batch share it. Every index
+// is checked where it is used, and an entry with a bad one counts as absent.
+
+#include <algorithm>
+#include <cstdint>
+#include <initializer_list>
+#include <limits>
+
+#include "parallel.h"
+#include "simd.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace gradkit {
+namespace {
+
+namespace ffi = xla::ffi;
+using Indices = ffi::BufferR2<ffi::S32>;
+
+GRADKIT_INLINE bool Within(int64_t index, int64_t size) { return uint64_t(index) < uint64_t(size); }
+
+// One pass over the entries from `begin` to `end`, sorted by row, that gives either or both of
+//   out[row] = sum of values[place] * x[column]
+//   dots[place] = left[row] . x[column]
+// A row that began before `begin` is summed into `spill`, so that chunks can be equally long.
+template <typename T, bool kOut, bool kDots>
+struct Sweep {
+  const int32_t *row, *column, *place;  // no `place` means place[e] == e
+  const T *values, *left, *x;
+  T *out, *dots, *spill;
+  int64_t entries, rows, columns, width, begin, end;
+
+  static constexpr int64_t kAhead = 8;  // entries to prefetch
+
+  template <int kBytes>
+  GRADKIT_INLINE void Run() const {
+    const Sweep self = *this;  // a copy, which no store can alias
+    int64_t done = begin ? std::clamp<int64_t>(row[begin - 1] + int64_t{1}, 0, rows) : 0;
+    for (int64_t e = begin; e < end;) {
+      const int64_t i = row[e];
+      if (!Within(i, rows)) {
+        if (kDots && Within(Place(e), entries)) dots[Place(e)] = 0;
+        ++e;
+        continue;
+      }
+      if (kOut && i > done) std::fill(out + done * width, out + i * width, T{0});
+      T* sums = !kOut ? nullptr : i < done ? spill : out + i * width;
+      done = std::max(done, i + 1);
+      e = self.template Tiles<kBytes / sizeof(T), 8>(e, 0, sums);
+    }
+    // Rows that no entry names belong to the chunk that holds the end of the valid entries.
+    const bool last = end == entries || !Within(row[end], rows);
+    const bool idle = begin && !Within(row[begin], rows);
+    if (kOut && last && !idle) std::fill(out + done * width, out + rows * width, T{0});
+  }
+
+  GRADKIT_INLINE int64_t Place(int64_t e) const { return place ? place[e] : e; }
+
+  // Covers the row from column k on with ever narrower tiles. Returns where its entries end.
+  template <int kLanes, int kVectors>
+  GRADKIT_INLINE int64_t Tiles(int64_t first, int64_t k, T* sums) const {
+    while (width - k >= kLanes * kVectors) {
+      const int64_t next = Tile<kLanes, kVectors>(first, k, sums);
+      if ((k += kLanes * kVectors) == width) return next;
+    }
+    if constexpr (kVectors > 1) return Tiles<kLanes, kVectors / 2>(first, k, sums);
+    else if constexpr (kLanes > 1) return Tiles<kLanes / 2, 1>(first, k, sums);
+    else return first + 1;
+  }
+
+  template <int kLanes, int kVectors>
+  GRADKIT_INLINE int64_t Tile(int64_t e, int64_t k, T* sums) const {
+    using V = Vector<T, kLanes>;
+    const int32_t i = row[e];
+    V total[kVectors] = {};
+    do {
+      if (kLanes * kVectors >= 8 && e + kAhead < entries) Prefetch<sizeof total>(e + kAhead, k);
+      const int64_t j = column[e], p = Place(e);
+      if (!Within(p, entries)) continue;
+      if (!Within(j, columns)) {
+        if (kDots) dots[p] = 0;
+        continue;
+      }
+      const T value = kOut ? values[p] : 0;
+      V dot[2] = {}, a, b;
+#pragma GCC unroll 8
+      for (int v = 0; v < kVectors; ++v) {
+        Load(b, x + j * width + k + v * kLanes);
+        if constexpr (kOut) total[v] += value * b;
+        if constexpr (kDots) {
+          Load(a, left + i * width + k + v * kLanes);
+          dot[v % 2] = v < 2 ? a * b : dot[v % 2] + a * b;
+        }
+      }
+      if constexpr (kDots) {
+        const T sum = SumLanes<T, kLanes>(kVectors > 1 ? dot[0] + dot[1] : dot[0]);
+        dots[p] = k ? dots[p] + sum : sum;
+      }
+    } while (++e < end && row[e] == i);
+    if constexpr (kOut) {
+#pragma GCC unroll 8
+      for (int v = 0; v < kVectors; ++v) Store(total[v], sums + k + v * kLanes);
+    }
+    return e;
+  }
+
+  // A prefetch never faults, so its address needs no check.
+  template <int kSize>
+  GRADKIT_INLINE void Prefetch(int64_t e, int64_t k) const {
+    const auto at = [](const T* array, uintptr_t index) {
+      return reinterpret_cast<uintptr_t>(array) + index * sizeof(T);
+    };
+    const uintptr_t tile = at(x, uintptr_t(column[e]) * width + k);
+#pragma GCC unroll 8
+    for (int b = 0; b < kSize; b += 64) __builtin_prefetch(reinterpret_cast<void*>(tile + b));
+    if (kOut && place) __builtin_prefetch(reinterpret_cast<void*>(at(values, place[e])));
+    if (kDots && place) __builtin_prefetch(reinterpret_cast<void*>(at(dots, place[e])), 1);
+  }
+};
+
+// Member b of the batch, or null for an operand that is left out by being empty.
+template <typename T, typename Buffer>
+T* Member(const Buffer& buffer, int64_t b) {
+  const int64_t size = buffer.element_count(), batch = buffer.dimensions()[0];
+  return size ? static_cast<T*>(buffer.untyped_data()) + b % batch * (size / batch) : nullptr;
+}
+
+// Whether the buffer has this shape, or else a batch of 1 if it may be `shared`.
+template <typename Buffer>
+bool HasShape(const Buffer& buffer, std::initializer_list<int64_t> shape, bool shared = true) {
+  const auto own = buffer.dimensions();
+  return own.size() == shape.size() && (own[0] == *shape.begin() || (shared && own[0] == 1)) &&
+         std::equal(shape.begin() + 1, shape.end(), own.begin() + 1);
+}
+
+struct SweepCall {
+  Indices row, column, place;
+  ffi::AnyBuffer values, left, x, out, dots, spill;
+
+  template <typename T, bool kOut, bool kDots>
+  ffi::Error Run(ffi::ThreadPool& pool, int64_t rows) const {
+    const int64_t batch = spill.dimensions()[0], chunks = spill.dimensions()[1];
+    const int64_t entries = row.dimensions()[1];
+    const int64_t columns = x.dimensions()[1], width = x.dimensions()[2];
+    const bool fits =
+        chunks >= 1 && chunks <= entries && rows >= 1 && columns >= 1 && width >= 1 &&
+        HasShape(row, {batch, entries}) && HasShape(column, {batch, entries}) &&
+        (!place.element_count() || HasShape(place, {batch, entries})) &&
+        HasShape(x, {batch, columns, width}) && HasShape(spill, {batch, chunks, width}) &&
+        (!kOut || (HasShape(values, {batch, entries}) && HasShape(out, {batch, rows, width}, false))) &&
+        (!kDots || (HasShape(left, {batch, rows, width}) && HasShape(dots, {batch, entries}, false)));
+    if (!fits) return ffi::Error::InvalidArgument("gradkit: the sweep's shapes do not agree");
+
+    // Chunks depend on the shapes alone, so the result does not depend on the threads.
+    ParallelFor(pool, batch * chunks, [&](int64_t task) {
+      const int64_t b = task / chunks, c = task % chunks;
+      RunVectorised(Sweep<T, kOut, kDots>{
+          Member<int32_t>(row, b), Member<int32_t>(column, b), Member<int32_t>(place, b),
+          Member<T>(values, b), Member<T>(left, b), Member<T>(x, b),
+          Member<T>(out, b), Member<T>(dots, b), Member<T>(spill, b) + c * width,
+          entries, rows, columns, width, entries * c / chunks, entries * (c + 1) / chunks});
+    });
+    for (int64_t b = 0; kOut && b < batch; ++b) {
+      for (int64_t c = 1; c < chunks; ++c) {
+        const int32_t* first = Member<int32_t>(row, b) + entries * c / chunks;
+        if (first[0] != first[-1] || !Within(*first, rows)) continue;
+        T* sums = Member<T>(out, b) + *first * width;
+        const T* more = Member<T>(spill, b) + c * width;
+        for (int64_t k = 0; k < width; ++k) sums[k] += more[k];
+      }
+    }
+    return ffi::Error::Success();
+  }
+
+  template <typename T>
+  ffi::Error RunAs(ffi::ThreadPool& pool, int64_t rows) const {
+    if (!dots.element_count()) return Run<T, true, false>(pool, rows);
+    return out.element_count() ? Run<T, true, true>(pool, rows) : Run<T, false, true>(pool, rows);
+  }
+};
+
+ffi::Error SweepEntries(ffi::ThreadPool pool, Indices row, Indices column, Indices place,
+                        ffi::AnyBuffer values, ffi::AnyBuffer left, ffi::AnyBuffer x,
+                        ffi::Result<ffi::AnyBuffer> out, ffi::Result<ffi::AnyBuffer> dots,
+                        ffi::Result<ffi::AnyBuffer> spill, int64_t rows) {
+  const auto type = x.element_type();
+  bool fits = x.dimensions().size() == 3 && spill->dimensions().size() == 3;
+  for (const auto& other : {values, left, *out, *dots, *spill}) {
+    fits = fits && other.element_type() == type && other.dimensions().size() > 0;
+  }
+  const SweepCall call{row, column, place, values, left, x, *out, *dots, *spill};
+  if (fits && type == ffi::F32) return call.RunAs<float>(pool, rows);
+  if (fits && type == ffi::F64) return call.RunAs<double>(pool, rows);
+  return ffi::Error::InvalidArgument("gradkit: the sweep takes all float32 or all float64");
+}
+
+// A stable counting sort by row. Entries whose row is bad go last. `starts` is scratch, and its
+// length is the number of rows plus 2.
+ffi::Error SortEntries(ffi::ThreadPool pool, Indices row, Indices column,
+                       ffi::Result<Indices> new_row, ffi::Result<Indices> new_column,
+                       ffi::Result<Indices> place, ffi::Result<Indices> starts) {
+  const int64_t batch = row.dimensions()[0], entries = row.dimensions()[1];
+  const int64_t rows = starts->dimensions()[1] - 2;
+  bool fits = rows >= 0 && starts->dimensions()[0] == batch &&
+              std::max(entries, rows) <= std::numeric_limits<int32_t>::max();
+  for (const auto& other : {column, *new_row, *new_column, *place}) {
+    fits = fits && HasShape(other, {batch, entries}, false);
+  }
+  if (!fits) return ffi::Error::InvalidArgument("gradkit: the sort's shapes do not agree");
+  ParallelFor(pool, batch, [&](int64_t b) {
+    const int32_t *from = Member<int32_t>(row, b), *columns = Member<int32_t>(column, b);
+    int32_t *start = Member<int32_t>(*starts, b), *places = Member<int32_t>(*place, b);
+    int32_t *to_row = Member<int32_t>(*new_row, b), *to_column = Member<int32_t>(*new_column, b);
+    const auto bucket = [&](int64_t e) { return Within(from[e], rows) ? from[e] : rows; };
+    std::fill(start, start + rows + 2, 0);
+    for (int64_t e = 0; e < entries; ++e) ++start[bucket(e) + 1];
+    for (int64_t i = 0; i <= rows; ++i) {
+      start[i + 1] += start[i];
+      std::fill(to_row + start[i], to_row + start[i + 1], int32_t(i));
+    }
+    for (int64_t e = 0; e < entries; ++e) {
+      // The input may be the caller's own memory, and could have changed since it was counted.
+      const int64_t to = start[bucket(e)]++;
+      if (Within(to, entries)) places[to] = e, to_column[to] = columns[e];
+    }
+  });
+  return ffi::Error::Success();
+}
+
+}  // namespace
+
+GRADKIT_EXPORT XLA_FFI_Error* gradkit_sweep(XLA_FFI_CallFrame* frame) {
+  using Any = ffi::AnyBuffer;
+  static auto* handler = ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()
+      .Arg<Indices>().Arg<Indices>().Arg<Indices>().Arg<Any>().Arg<Any>().Arg<Any>()
+      .Ret<Any>().Ret<Any>().Ret<Any>().Attr<int64_t>("rows").To(SweepEntries).release();
+  return handler->Call(frame);
+}
+
+GRADKIT_EXPORT XLA_FFI_Error* gradkit_sort(XLA_FFI_CallFrame* frame) {
+  static auto* handler = ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Indices>().Arg<Indices>()
+      .Ret<Indices>().Ret<Indices>().Ret<Indices>().Ret<Indices>().To(SortEntries).release();
+  return handler->Call(frame);
+}
+
+}  // namespace gradkit

@@ -1,0 +1,26 @@
+"""Random sparse matrices, and dense arithmetic to compare with."""
+
+import jax.numpy as jnp
+import numpy as np
+
+from gradkit import sparse
+
+KINDS = {"static": sparse.SparseTensor, "dynamic": sparse.DynamicTensor}
+
+
+def random_indices(rng, shape, nnz):
+    """Unsorted, with repeats and empty rows."""
+    return (rng.random((nnz, len(shape))) ** 2 * shape).astype(int)
+
+
+def one_hot(indices, shape):
+    """(nnz, *shape): where each entry lies. It is all zeros for an index out of range."""
+    hot = np.zeros((len(indices), *shape), np.float32)
+    for entry, index in enumerate(np.asarray(indices).tolist()):
+        if all(0 <= i < n for i, n in zip(index, shape, strict=True)):
+            hot[(entry, *index)] = 1
+    return hot
+
+
+def dense(indices, values, shape):
+    return jnp.tensordot(values, one_hot(indices, shape).astype(values.dtype), 1)

@@ -1,0 +1,152 @@
+"""Loading and saving."""
+
+import bz2
+import gzip
+import io
+import json
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.io
+import scipy.sparse
+
+from gradkit import sparse
+from tests.helpers import assert_close
+
+BANNER = "%%MatrixMarket matrix coordinate real general\n"
+CLEAN = BANNER + "% a comment\n2 3 2\n2 3 -1.5e2\n1 1 2.5\n"
+
+
+def load(tmp_path, content):
+    (tmp_path / "m.mtx").write_bytes(content if isinstance(content, bytes) else content.encode())
+    return sparse.load(tmp_path / "m.mtx")
+
+
+VARIANTS = {
+    "clean": CLEAN,
+    "BOM": "\ufeff" + CLEAN,
+    "UTF-16": CLEAN.encode("utf-16"),
+    "CRLF": CLEAN.replace("\n", "\r\n"),
+    "CR": CLEAN.replace("\n", "\r"),
+    "upper case": CLEAN.upper(),
+    "accents": CLEAN.replace("a comment", "Erdős, Bézier"),
+    "Latin-1": CLEAN.replace("a comment", "Bézier").encode("latin-1"),
+    "blank lines": "\n" + CLEAN.replace("\n", "\n \n\n"),
+    "comments among the entries": CLEAN.replace("e2\n", "e2 % one\n% two\n"),
+    "tabs and spaces": CLEAN.replace(" ", " \t").replace("\n", " \n "),
+    "no last newline": CLEAN.rstrip() + " ",
+    "Fortran numbers": CLEAN.replace("e2", "D+02").replace(" 2.5", " +2.5"),
+    "gzip": gzip.compress(CLEAN.encode()),
+    "bzip2 and BOM": bz2.compress(CLEAN.encode("utf-8-sig")),
+}
+
+
+@pytest.mark.parametrize("content", VARIANTS.values(), ids=VARIANTS.keys())
+def test_spelling_changes_nothing(content, tmp_path):
+    a = load(tmp_path, content)
+    assert (a.shape, a.indices.tolist(), a.values.tolist()) == (
+        (2, 3),
+        [[1, 2], [0, 0]],
+        [-150, 2.5],
+    )
+
+
+def npz(**arrays):
+    np.savez(buffer := io.BytesIO(), **arrays)
+    return buffer.getvalue()
+
+
+CSR = {"format": "csr", "shape": (2, 2), "data": [1.0], "indices": [0], "indptr": [0, 1, 1]}
+FAULTS = {
+    "is empty": "",
+    "neither": "1 2 3\n",
+    "'coordinates' where coordinate or array": CLEAN.replace("coordinate", "coordinates"),
+    "truncated: the line with": BANNER,
+    "claims 2 entries, but it holds 1: it is truncated": CLEAN[:-8],
+    "line 5, '1 1': .* may be truncated": CLEAN[:-5],
+    "claims 999999999999 entries": CLEAN.replace("2 3 2", "2 3 999999999999"),
+    "claims 1 entries, but it holds 2": CLEAN.replace("2 3 2", "2 3 1"),
+    "claims 10000000000 entries": BANNER.replace("coordinate", "array") + "100000 100000\n1\n",
+    "too large: int32": CLEAN.replace("2 3 2", "2 3000000000 2"),
+    "line 3, '2 -3 2': should give rows": CLEAN.replace("2 3 2", "2 -3 2"),
+    "line 5, '1 1 2,5'": CLEAN.replace("2.5", "2,5"),
+    "line 5, '1.5 1 2.5'": CLEAN.replace("1 1", "1.5 1"),
+    "line 5, '1 1 2.5 7'": CLEAN.replace("2.5", "2.5 7"),
+    "line 4, .* one integer": CLEAN.replace("real", "integer"),
+    "line 6, '0 1 2.5': row index .* count from 1": CLEAN.replace("1 1", "\n0 1"),
+    "line 5, '1 4 2.5': column index": CLEAN.replace("1 1", "1 4"),
+    "line 5, '-1 1 2.5'": CLEAN.replace("1 1", "-1 1"),
+    "not square": CLEAN.replace("general", "symmetric"),
+    "does not fit in float32": CLEAN.replace("e2", "e200"),
+    "gzip stream is truncated": gzip.compress(CLEAN.encode())[:-9],
+    "bzip2 stream is truncated": bz2.compress(CLEAN.encode())[:-9],
+    "archive is truncated": npz(**CSR)[:-30],
+    "no valid file": npz(x=[1]),
+    "allow_pickle=False": npz(**CSR | {"data": np.array([None])}),
+    "indptr must not decrease": npz(**CSR | {"indptr": [0, 10**6, 1]}),
+    "index 7": npz(**CSR | {"indices": [7]}),
+}
+
+
+@pytest.mark.parametrize("message", FAULTS)
+def test_a_damaged_file_is_named_with_its_fault(message, tmp_path):
+    with pytest.raises(ValueError, match=f"m.mtx: .*{message}"):
+        load(tmp_path, FAULTS[message])
+
+
+@pytest.mark.parametrize("name", ["a.mtx", "a.MTX.GZ", "a.mtx.bz2", "a.npz"])
+@pytest.mark.parametrize(
+    "values",
+    [[1 / 3, 0.0, np.inf, -1e-30], [1, 0, -(2**31), 7], [1j / 3, 0, 1, 2], np.zeros(0)],
+    ids=["float", "integer", "complex", "empty"],
+)
+def test_round_trip(name, values, tmp_path):
+    a = sparse.make_sparse_tensor([[1, 0], [0, 1], [1, 0], [2, 2]][: len(values)], values, (3, 3))
+    sparse.save(tmp_path / name, a)
+    b = sparse.load(str(tmp_path / name))
+    assert [path.name for path in tmp_path.iterdir()] == [name]
+    assert (b.shape, b.dtype, b.indices.tolist()) == (a.shape, a.dtype, a.indices.tolist())
+    assert b.values.tolist() == a.values.tolist()
+
+
+@pytest.mark.parametrize("shape", [(4,), (2, 1, 2)])
+def test_npz_holds_any_rank(shape, tmp_path):
+    a = sparse.from_dense(jnp.arange(4.0).reshape(shape))
+    sparse.save(tmp_path / "a.npz", a)
+    assert_close(sparse.load(tmp_path / "a.npz"), a)
+
+
+@pytest.mark.parametrize("layout", ["csr", "csc", "bsr", "dia", "coo"])
+def test_scipys_npz(layout, tmp_path):
+    full = np.float32([[0, 1, 2], [3, 0, 0]])
+    scipy.sparse.save_npz(tmp_path / "a.npz", scipy.sparse.coo_matrix(full).asformat(layout))
+    assert_close(sparse.load(tmp_path / "a.npz").todense(), full)
+
+
+def test_a_failed_save_leaves_the_old_file(tmp_path):
+    a = load(tmp_path, CLEAN)
+    with pytest.raises(ValueError, match="sparse matrix"):
+        sparse.save(tmp_path / "m.mtx", sparse.from_dense([1.0]))
+    assert (tmp_path / "m.mtx").read_text() == CLEAN
+    with pytest.raises(ValueError, match="must end in"):
+        sparse.save(tmp_path / "m.csv", a)
+    with pytest.raises(FileNotFoundError, match=r"absent.m\.npz"):
+        sparse.save(tmp_path / "absent" / "m.npz", a)
+
+
+def test_public_files(data):
+    expected = json.loads((data / "mtx" / "expected_scipy.json").read_text())
+    assert len(expected) == 36
+    for name, facts in expected.items():
+        a = sparse.load(data / name)
+        if "abs_sum" in facts:
+            assert a.nnz == facts["stored"], name
+            want = scipy.io.mmread(data / name, spmatrix=False)
+        else:  # its lines end in a bare CR, which SciPy refuses
+            text = (data / name).read_bytes().replace(b"\r", b"\n")
+            want = scipy.io.mmread(io.BytesIO(text), spmatrix=False)
+        want = want.toarray() if scipy.sparse.issparse(want) else want
+        np.testing.assert_allclose(
+            a.to_scipy().toarray(), want, rtol=1e-6, atol=1e-37, err_msg=name
+        )
