@@ -20,16 +20,18 @@ using Indices = ffi::BufferR2<ffi::S32>;
 
 GRADKIT_INLINE bool Within(int64_t index, int64_t size) { return uint64_t(index) < uint64_t(size); }
 
-// One pass over the entries from `begin` to `end`, sorted by row, that gives either or both of
+// One pass over the entries from `begin` to `end` that gives either or both of
 //   out[row] = sum of values[place] * x[column]
 //   dots[place] = left[row] . x[column]
 // A row that began before `begin` is summed into `spill`, so that chunks can be equally long.
+// Entries that are not `sorted` by row can give `out` only as one chunk.
 template <typename T, bool kOut, bool kDots>
 struct Sweep {
   const int32_t *row, *column, *place;  // no `place` means place[e] == e
   const T *values, *left, *x;
   T *out, *dots, *spill;
   int64_t entries, rows, columns, width, begin, end;
+  bool sorted;
 
   static constexpr int64_t kAhead = 8;  // entries to prefetch
 
@@ -37,6 +39,7 @@ struct Sweep {
   GRADKIT_INLINE void Run() const {
     const Sweep self = *this;  // a copy, which no store can alias
     int64_t done = begin ? std::clamp<int64_t>(row[begin - 1] + int64_t{1}, 0, rows) : 0;
+    if (kOut && !sorted) std::fill(out, out + rows * width, T{0}), done = rows;
     for (int64_t e = begin; e < end;) {
       const int64_t i = row[e];
       if (!Within(i, rows)) {
@@ -45,7 +48,7 @@ struct Sweep {
         continue;
       }
       if (kOut && i > done) std::fill(out + done * width, out + i * width, T{0});
-      T* sums = !kOut ? nullptr : i < done ? spill : out + i * width;
+      T* sums = !kOut ? nullptr : sorted && i < done ? spill : out + i * width;
       done = std::max(done, i + 1);
       e = self.template Tiles<kBytes / sizeof(T), 8>(e, 0, sums);
     }
@@ -100,7 +103,11 @@ struct Sweep {
     } while (++e < end && row[e] == i);
     if constexpr (kOut) {
 #pragma GCC unroll 8
-      for (int v = 0; v < kVectors; ++v) Store(total[v], sums + k + v * kLanes);
+      for (int v = 0; v < kVectors; ++v) {
+        V before = {};
+        if (!sorted) Load(before, sums + k + v * kLanes);
+        Store(before + total[v], sums + k + v * kLanes);
+      }
     }
     return e;
   }
@@ -114,6 +121,11 @@ struct Sweep {
     const uintptr_t tile = at(x, uintptr_t(column[e]) * width + k);
 #pragma GCC unroll 8
     for (int b = 0; b < kSize; b += 64) __builtin_prefetch(reinterpret_cast<void*>(tile + b));
+    if (!sorted) {
+      const uintptr_t own = uintptr_t(row[e]) * width + k;
+      if (kOut) __builtin_prefetch(reinterpret_cast<void*>(at(out, own)), 1);
+      if (kDots) __builtin_prefetch(reinterpret_cast<void*>(at(left, own)));
+    }
     if (kOut && place) __builtin_prefetch(reinterpret_cast<void*>(at(values, place[e])));
     if (kDots && place) __builtin_prefetch(reinterpret_cast<void*>(at(dots, place[e])), 1);
   }
@@ -137,6 +149,7 @@ bool HasShape(const Buffer& buffer, std::initializer_list<int64_t> shape, bool s
 struct SweepCall {
   Indices row, column, place;
   ffi::AnyBuffer values, left, x, out, dots, spill;
+  bool sorted;
 
   template <typename T, bool kOut, bool kDots>
   ffi::Error Run(ffi::ThreadPool& pool, int64_t rows) const {
@@ -145,6 +158,7 @@ struct SweepCall {
     const int64_t columns = x.dimensions()[1], width = x.dimensions()[2];
     const bool fits =
         chunks >= 1 && chunks <= entries && rows >= 1 && columns >= 1 && width >= 1 &&
+        (sorted || !kOut || chunks == 1) &&
         HasShape(row, {batch, entries}) && HasShape(column, {batch, entries}) &&
         (!place.element_count() || HasShape(place, {batch, entries})) &&
         HasShape(x, {batch, columns, width}) && HasShape(spill, {batch, chunks, width}) &&
@@ -159,7 +173,8 @@ struct SweepCall {
           Member<int32_t>(row, b), Member<int32_t>(column, b), Member<int32_t>(place, b),
           Member<T>(values, b), Member<T>(left, b), Member<T>(x, b),
           Member<T>(out, b), Member<T>(dots, b), Member<T>(spill, b) + c * width,
-          entries, rows, columns, width, entries * c / chunks, entries * (c + 1) / chunks});
+          entries, rows, columns, width, entries * c / chunks, entries * (c + 1) / chunks,
+          sorted});
     });
     for (int64_t b = 0; kOut && b < batch; ++b) {
       for (int64_t c = 1; c < chunks; ++c) {
@@ -183,13 +198,13 @@ struct SweepCall {
 ffi::Error SweepEntries(ffi::ThreadPool pool, Indices row, Indices column, Indices place,
                         ffi::AnyBuffer values, ffi::AnyBuffer left, ffi::AnyBuffer x,
                         ffi::Result<ffi::AnyBuffer> out, ffi::Result<ffi::AnyBuffer> dots,
-                        ffi::Result<ffi::AnyBuffer> spill, int64_t rows) {
+                        ffi::Result<ffi::AnyBuffer> spill, int64_t rows, bool sorted) {
   const auto type = x.element_type();
   bool fits = x.dimensions().size() == 3 && spill->dimensions().size() == 3;
   for (const auto& other : {values, left, *out, *dots, *spill}) {
     fits = fits && other.element_type() == type && other.dimensions().size() > 0;
   }
-  const SweepCall call{row, column, place, values, left, x, *out, *dots, *spill};
+  const SweepCall call{row, column, place, values, left, x, *out, *dots, *spill, sorted};
   if (fits && type == ffi::F32) return call.RunAs<float>(pool, rows);
   if (fits && type == ffi::F64) return call.RunAs<double>(pool, rows);
   return ffi::Error::InvalidArgument("gradkit: the sweep takes all float32 or all float64");
@@ -234,7 +249,8 @@ GRADKIT_EXPORT XLA_FFI_Error* gradkit_sweep(XLA_FFI_CallFrame* frame) {
   using Any = ffi::AnyBuffer;
   static auto* handler = ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()
       .Arg<Indices>().Arg<Indices>().Arg<Indices>().Arg<Any>().Arg<Any>().Arg<Any>()
-      .Ret<Any>().Ret<Any>().Ret<Any>().Attr<int64_t>("rows").To(SweepEntries).release();
+      .Ret<Any>().Ret<Any>().Ret<Any>().Attr<int64_t>("rows").Attr<bool>("sorted")
+      .To(SweepEntries).release();
   return handler->Call(frame);
 }
 

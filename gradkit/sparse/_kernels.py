@@ -10,6 +10,8 @@ from jax import Array, ShapeDtypeStruct
 # Multiplications that repay waking a thread, counting each entry as 16 more.
 _CHUNK_WORK = 2**19
 _MAX_CHUNKS = 256
+# Up to this many columns, one thread is done before the entries would be sorted for several.
+_UNSORTED_WIDTH = 32
 
 
 def accepts(avals: Sequence[Any]) -> bool:
@@ -33,9 +35,12 @@ def sweep(
     nnz, width = row.shape[1], x.shape[2]
     if not rows:
         return jnp.zeros((batch, 0, width), x.dtype), jnp.zeros((batch, nnz), x.dtype)
-    if not tidy:
-        row, column, place = _sorted(row, column, rows)
     chunks = max(1, min(nnz * (width + 16) // _CHUNK_WORK, _MAX_CHUNKS // batch, nnz // 16))
+    if not tidy and values is not None:
+        if width > _UNSORTED_WIDTH and chunks > 1:
+            (row, column, place), tidy = _sorted(row, column, rows), True
+        else:
+            chunks = 1
     shapes = [
         (0 if values is None else batch, rows, width),
         (0 if left is None else batch, nnz),
@@ -43,7 +48,7 @@ def sweep(
     ]
     dense = [jnp.zeros(0, x.dtype) if operand is None else operand for operand in (values, left, x)]
     call = jax.ffi.ffi_call("gradkit_sweep", [ShapeDtypeStruct(shape, x.dtype) for shape in shapes])
-    out, dots, _ = call(row, column, place, *dense, rows=rows)
+    out, dots, _ = call(row, column, place, *dense, rows=rows, sorted=tidy)
     return out, dots
 
 

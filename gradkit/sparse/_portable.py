@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 # Elements in a chunk's temporaries: what fits a CPU's cache, and what fills an accelerator.
-_CPU_CHUNK, _ACCELERATOR_CHUNK = 2**16, 2**24
+_CPU_CHUNK, _ACCELERATOR_CHUNK = 2**19, 2**24
 
 
 def sweep(
@@ -26,60 +26,62 @@ def sweep(
     tidy: bool,
     on_cpu: bool,
 ) -> tuple[Array | None, Array | None]:
-    """The product with `values` and the samples of `left`. Each is None if its operand is."""
+    """The product with `values` and the samples of `left`. Ignore each if its operand is None."""
     nnz, width = row.shape[1], x.shape[2]
-    if not (batch and nnz and rows and x.size):
-        return jnp.zeros_like(x, shape=(batch, rows, width)), jnp.zeros_like(x, shape=(batch, nnz))
+    zero = x[:0].sum(dtype=x.dtype)  # of x's type on a mesh
+    out, dots = lax.broadcast(zero, (batch, rows, width)), lax.broadcast(zero, (batch, nnz))
+    if not (dots.size and out.size and x.size):
+        return out, dots
     budget = _CPU_CHUNK if on_cpu else _ACCELERATOR_CHUNK
-    count = -(-nnz // max(budget // (batch * width), 1))
+    count = -(-nnz // max(budget // (batch * (width + 4)), 1))
+    size = -(-nnz // count)
     # The barrier keeps XLA from folding arithmetic on a constant pattern, which is slow.
     args = [*lax.optimization_barrier((row, column, place)), values, left, x]
-    axes = [0 if arg is not None and len(arg) == batch else None for arg in args]
+    axes = [0 if arg is not None and len(arg) == batch > 1 else None for arg in args]
     args = [
-        arg[0] if arg is not None and axis is None else arg
-        for arg, axis in zip(args, axes, strict=True)
+        a[0] if a is not None and axis is None else a for a, axis in zip(args, axes, strict=True)
     ]
-    return jax.vmap(partial(_sweep, rows, tidy, count), axes)(*args)
+
+    def one_matrix(out: Array, dots: Array, *args: Any) -> Any:
+        chunk = partial(_chunk, size, tidy, on_cpu, *args)
+        state = (None if values is None else out, None if left is None else dots)
+        return chunk(0, state) if count == 1 else lax.fori_loop(0, count, chunk, state)
+
+    if batch == 1:
+        return jax.tree.map(lambda y: y[None], one_matrix(out[0], dots[0], *args))
+    return jax.vmap(one_matrix, (0, 0, *axes))(out, dots, *args)
 
 
-def _sweep(
-    rows: int,
-    tidy: bool,
-    count: int,
-    row: Any,
-    column: Any,
-    place: Any,
-    values: Any,
-    left: Any,
-    x: Any,
-) -> Any:
-    nnz, size = len(row), -(-len(row) // count)
-    if not tidy:
-        row = jnp.where((row >= 0) & (row < rows) & (column >= 0) & (column < len(x)), row, rows)
-    if values is not None and place.size:
-        values = _take(values, place)
-
-    def chunks(array: Any, padding: int) -> Any:
-        return jnp.pad(array, (0, count * size - nnz), constant_values=padding).reshape(count, size)
-
-    def one_chunk(out: Any, chunk: Any) -> Any:
-        row, column, values = chunk
-        picked = _take(x, column)
-        if values is not None:
-            out = out.at[row].add(values[:, None] * picked, mode="drop", indices_are_sorted=tidy)
-        return out, None if left is None else (_take(left, row) * picked).sum(1, dtype=x.dtype)
-
-    out = None if values is None else jnp.zeros_like(x, shape=(rows, x.shape[1]))
-    pieces = chunks(row, rows), chunks(column, 0), None if values is None else chunks(values, 0)
-    out, dots = lax.scan(one_chunk, out, pieces)
+def _chunk(size: int, tidy: bool, on_cpu: bool, *args: Any) -> tuple[Any, Any]:
+    """Adds one chunk's share to `out` and `dots`."""
+    row, column, place, values, left, x, number, (out, dots) = args
+    # The last chunk ends with the entries, so it may overlap the one before.
+    start = jnp.minimum(number * size, len(row) - size)
+    own = partial(lax.dynamic_slice_in_dim, start_index=start, slice_size=size)
+    row, column, rows = own(row), own(column), len(left if out is None else out)
+    valid = True if tidy else (row >= 0) & (row < rows) & (column >= 0) & (column < len(x))
+    picked = _take(x, column)
+    if out is not None:
+        weights = _take(values, own(place)) if place.size else own(values)
+        fresh = jnp.arange(size) >= number * size - start
+        out = out.at[jnp.where(valid & fresh, row, rows)].add(
+            weights[:, None] * picked, mode="drop"
+        )
     if dots is not None:
-        dots = dots.ravel()[:nnz]
-        if not tidy:
-            dots = jnp.where(row < rows, dots, 0)
+        sums = jnp.where(valid, _row_sums(_take(left, row) * picked, on_cpu), 0)
         if place.size:
-            dots = jnp.zeros_like(dots).at[place].set(dots, mode="drop", unique_indices=True)
+            dots = dots.at[own(place)].set(sums, mode="drop", unique_indices=True)
+        else:
+            dots = lax.dynamic_update_slice_in_dim(dots, sums, start, 0)
     return out, dots
 
 
 def _take(array: Array, indices: Array) -> Array:
     return jnp.take(array, indices, 0, mode="clip")
+
+
+def _row_sums(terms: Array, on_cpu: bool) -> Array:
+    if on_cpu and terms.shape[1] > 1 and jnp.issubdtype(terms.dtype, jnp.floating):
+        # Several times faster than XLA's reduction over short rows.
+        return jnp.dot(terms, jnp.ones(terms.shape[1], terms.dtype), precision="highest")
+    return terms.sum(1, dtype=terms.dtype)

@@ -1,6 +1,6 @@
 """Products and their derivatives against dense arithmetic."""
 
-from functools import partial
+from functools import cache, partial
 
 import jax
 import jax.numpy as jnp
@@ -93,16 +93,21 @@ MODES = {
 }
 
 
+@cache
+def expected(mode):
+    return jax.jit(mode(theirs))(V, X, Y)
+
+
 @pytest.mark.parametrize("mode", MODES.values(), ids=MODES.keys())
 def test_every_mode(mode, make):
-    assert_close(jax.jit(mode(partial(ours, make)))(V, X, Y), jax.jit(mode(theirs))(V, X, Y))
+    assert_close(jax.jit(mode(partial(ours, make)))(V, X, Y), expected(mode))
 
 
 @pytest.mark.parametrize("context", [jax.disable_jit, jax.checking_leaks])
 def test_eagerly(context, make):
     with context():
         got = grad(partial(ours, make))(V, X, Y)
-    assert_close(got, grad(theirs)(V, X, Y))
+    assert_close(got, expected(grad))
 
 
 SIZES = [(0, 3, 0, 2), (3, 0, 0, 2), (3, 4, 0, 2), (3, 4, 5, 0), (1, 1, 3, 1), (9, 4, 40, 255)]
@@ -162,6 +167,7 @@ def test_many_chunks_against_scipy(layout, width, dtype, make):
         ("complex64", "complex64"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:Casting complex")  # JAX 0.7 warns of its own rule
 def test_dtypes(left, right, make):
     def cast(x, dtype):
         return (x * (1 + 2j) if dtype == "complex64" else jnp.floor(jnp.abs(x) * 2)).astype(dtype)
@@ -222,6 +228,24 @@ def test_bad_traced_indices_are_left_out(dtype):
 
     got = jax.jit(jax.value_and_grad(loss(run), (1, 2, 3)))(indices, values, X, Y)
     assert_close(got, jax.value_and_grad(loss(reference), (0, 1, 2))(jnp.nan_to_num(values), X, Y))
+
+
+def test_bad_traced_indices_among_enough_to_be_sorted():
+    rng = np.random.default_rng(5)
+    indices, x = rng.integers(-5, 45, (50_000, 2)), normal(rng, 40, 70)
+    good = ((indices >= 0) & (indices < 40)).all(1)
+    values = normal(rng, len(indices))
+
+    @jax.jit
+    def run(indices, values):
+        def energy(v, x):
+            return ((sparse.DynamicTensor(indices, v, (40, 40)) @ x) ** 2).sum()
+
+        return jax.grad(energy, (0, 1))(values, x)
+
+    d_values, dx = run(indices, values)
+    assert not d_values[~good].any()
+    assert_close((d_values[good], dx), run(indices[good], values[good]))
 
 
 def test_a_nan_reaches_only_the_rows_that_read_it(make):

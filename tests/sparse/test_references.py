@@ -61,6 +61,7 @@ def test_mindspore(case):
         assert_close(pullback(jnp.float32(case["upstream_grad"]))[0], arrays(case["grads"]), 1e-5)
 
 
+@pytest.mark.slow
 def test_a_gcn_on_cora(data):
     cora = dict(np.load(data / "cora.npz"))
     parts = (cora[f"features_{name}"] for name in ("indptr", "indices", "data", "shape"))
