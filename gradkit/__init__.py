@@ -1,8 +1,8 @@
 """Control of the backward pass in JAX: what it computes, how far back it goes, what it costs."""
 
-from gradkit import nn, recurrence, sparse
+from gradkit import analog, nn, recurrence, sparse, surrogate
 from gradkit.recurrence import Last, Sliding, scan, tbptt
-from gradkit.rules import Op, op, registry
+from gradkit.rules import Op, forward_mode, op, override, registry
 from gradkit.train import FitResult, NonFiniteError, fit
 
 __version__ = "0.1.0"
@@ -13,12 +13,16 @@ __all__ = [
     "NonFiniteError",
     "Op",
     "Sliding",
+    "analog",
     "fit",
+    "forward_mode",
     "nn",
     "op",
+    "override",
     "recurrence",
     "registry",
     "scan",
     "sparse",
+    "surrogate",
     "tbptt",
 ]

@@ -11,7 +11,13 @@ import pytest
 import gradkit as gk
 
 ROOT = Path(gk.__file__).parent
-LAYERS = [{"_jaxpr", "_native"}, {"rules"}, {"recurrence", "sparse"}, {"nn", "train"}, {"cli"}]
+LAYERS = [
+    {"_jaxpr", "_native"},
+    {"rules"},
+    {"recurrence", "sparse", "surrogate"},
+    {"analog", "nn", "train"},
+    {"cli"},
+]
 LEVEL = {package: level for level, layer in enumerate(LAYERS) for package in layer}
 
 
@@ -24,9 +30,11 @@ def imports(path):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-@pytest.mark.parametrize("package", sorted(path.parent.name for path in ROOT.glob("*/__init__.py")))
+@pytest.mark.parametrize(
+    "package", sorted({path.stem for path in ROOT.iterdir() if path.name[:2] != "__"} - {"py"})
+)
 def test_imports(package):
-    for path in (ROOT / package).rglob("*.py"):
+    for path in [*(ROOT / package).rglob("*.py"), *ROOT.glob(f"{package}.py")]:
         for name in imports(path):
             top, *rest = name.split(".")
             if top == "gradkit":

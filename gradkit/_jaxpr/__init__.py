@@ -1,9 +1,18 @@
 """Trace, walk and rewrite JAX programs. The only code that tells JAX's versions apart."""
 
 from gradkit._jaxpr._graph import Graph, nbytes, variables
+from gradkit._jaxpr._linearity import NotLinearError, check_linear
 from gradkit._jaxpr._loop import Loop
 from gradkit._jaxpr._meshes import alike_on_mesh
 from gradkit._jaxpr._partial import merge, partial_eval, select
+from gradkit._jaxpr._rewrite import (
+    CUSTOM_CALLS,
+    RULED_SCOPE,
+    Rewrite,
+    closed,
+    differentiated,
+    traced_call,
+)
 from gradkit._jaxpr._trees import same_structure, tree_like
 from gradkit._jaxpr._walk import (
     Apply,
@@ -19,13 +28,20 @@ from gradkit._jaxpr._walk import (
 )
 
 __all__ = [
+    "CUSTOM_CALLS",
+    "RULED_SCOPE",
     "Apply",
     "Atom",
     "Graph",
     "Loop",
+    "NotLinearError",
+    "Rewrite",
     "alike_on_mesh",
     "bind",
+    "check_linear",
+    "closed",
     "declare_composite",
+    "differentiated",
     "evaluate",
     "inline",
     "is_tracing",
@@ -37,6 +53,7 @@ __all__ = [
     "same_structure",
     "select",
     "trace",
+    "traced_call",
     "tree_like",
     "variables",
 ]

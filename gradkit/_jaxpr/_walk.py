@@ -12,7 +12,7 @@ Atom = Var | Literal
 Apply = Callable[[JaxprEqn, Sequence[Any]], Sequence[Any]]
 
 # Calls that mean just what their body means, by the parameter that holds the body.
-_PLAIN_CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "eval_jaxpr": "call_jaxpr"}
+PLAIN_CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "eval_jaxpr": "call_jaxpr"}
 # Calls that compute what their body does, but differentiate in their own way.
 _RULED_CALLS = {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr", "remat2": "jaxpr"}
 _COMPOSITES: set[Primitive] = set()
@@ -85,13 +85,13 @@ def inline(program: ClosedJaxpr, *, keep_rules: bool) -> ClosedJaxpr:
     Without `keep_rules`, custom derivatives and checkpoints are opened too, and the result
     is good for its values only.
     """
-    calls = _PLAIN_CALLS if keep_rules else _PLAIN_CALLS | _RULED_CALLS
+    calls = PLAIN_CALLS if keep_rules else PLAIN_CALLS | _RULED_CALLS
 
     def apply(eqn: JaxprEqn, args: Sequence[Any]) -> list[Any]:
         if eqn.primitive in _COMPOSITES and not keep_rules:
             run_impl = partial(eqn.primitive.impl, **eqn.params)
             return evaluate(trace(run_impl, [atom.aval for atom in eqn.invars]), args, apply)
-        if eqn.primitive.name not in calls or _places_arrays(eqn):
+        if eqn.primitive.name not in calls or places_arrays(eqn):
             return bind(eqn, args)
         body = eqn.params[calls[eqn.primitive.name]]
         return evaluate(body if hasattr(body, "consts") else ClosedJaxpr(body, ()), args, apply)
@@ -99,7 +99,7 @@ def inline(program: ClosedJaxpr, *, keep_rules: bool) -> ClosedJaxpr:
     return trace(lambda *args: evaluate(program, args, apply), program.in_avals)
 
 
-def _places_arrays(eqn: JaxprEqn) -> bool:
+def places_arrays(eqn: JaxprEqn) -> bool:
     """Whether a `jit` asks for shardings, which opening it would drop."""
     shardings = (*eqn.params.get("in_shardings", ()), *eqn.params.get("out_shardings", ()))
     return any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings)

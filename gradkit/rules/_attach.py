@@ -8,29 +8,42 @@ it also loses its rule inside `scan` at second order. So there are three small p
 - `linear` is that derivative. Running it calls the jvp; transposing it calls the bprop.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive
+from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 
-from gradkit._jaxpr import declare_composite, merge, select
+from gradkit._jaxpr import RULED_SCOPE, bind, closed, declare_composite, evaluate, merge, select
 
 # (inputs, outputs, tangents or cotangents) -> the opposite side's. None stands for zero.
 FlatRule = Callable[[Sequence[Any], Sequence[Any], Sequence[Any]], list[Any]]
 
+# Marks the body of a `custom_vjp` as that of an op.
+CARRIER_SCOPE = "gradkit_carrier"
+
 
 @dataclass(frozen=True, eq=False)
 class Rules:
-    """One call's rules over flat lists of arrays. Without `bprop`, JAX transposes `jvp`."""
+    """One call's rules over flat lists of arrays. Without `bprop`, JAX transposes `jvp`.
+
+    Attributes:
+        reverse_only: Whether `jvp` only refuses.
+        owner: Stands for the function that was called.
+        swap: `swap(rule, inputs, outs)` gives `outs` a user's backward rule in place of these.
+    """
 
     name: str
     num_inputs: int
     jvp: FlatRule
     bprop: FlatRule | None
+    reverse_only: bool = False
+    owner: Hashable = None
+    swap: Any = None
 
     def __repr__(self) -> str:
         return self.name
@@ -43,8 +56,47 @@ def is_inexact(value: Any) -> bool:
 
 def with_rules(fn: Callable[..., list[Any]], rules: Rules, inputs: Sequence[Any]) -> list[Any]:
     """`fn(*inputs)`, differentiated by `rules`."""
-    outs = fn(*(_detach_p.bind(x)[0] if is_inexact(x) else x for x in inputs))
+    return attach(rules, inputs, detached_call(fn, inputs))
+
+
+def detached_call(fn: Callable[..., list[Any]], inputs: Sequence[Any]) -> list[Any]:
+    """`fn(*inputs)`, which JAX does not differentiate."""
+    with jax.named_scope(RULED_SCOPE):
+        return fn(*(_detach_p.bind(x)[0] if is_inexact(x) else x for x in inputs))
+
+
+def attach(rules: Rules, inputs: Sequence[Any], outs: Sequence[Any]) -> list[Any]:
+    """The results of a `detached_call`, differentiated by `rules`."""
     return _attach_p.bind(*inputs, *outs, rules=rules)
+
+
+def rules_of(eqn: JaxprEqn) -> Rules | None:
+    """The rules of the op that `eqn` ends a call of, or carries in a `custom_vjp`."""
+    if eqn.primitive.name == "custom_vjp_call":
+        inner = _carried(eqn)
+        return inner and inner.params["rules"]
+    return eqn.params["rules"] if eqn.primitive is _attach_p else None
+
+
+def _carried(eqn: JaxprEqn) -> JaxprEqn | None:
+    for inner in closed(eqn.params["call_jaxpr"]).jaxpr.eqns:
+        scopes = str(inner.source_info.name_stack)
+        if inner.primitive is _attach_p and CARRIER_SCOPE in scopes and RULED_SCOPE not in scopes:
+            return inner
+    return None
+
+
+def on_rules(eqn: JaxprEqn, args: Sequence[Any], finish: Callable[..., list[Any]]) -> list[Any]:
+    """Runs an equation that has `rules_of`, with `finish(rules, inputs, outs)` for `attach`."""
+    if eqn.primitive is _attach_p:
+        rules = eqn.params["rules"]
+        return finish(rules, args[: rules.num_inputs], args[rules.num_inputs :])
+    last = _carried(eqn)
+    return evaluate(
+        closed(eqn.params["call_jaxpr"]),
+        args,
+        lambda inner, args: on_rules(inner, args, finish) if inner is last else bind(inner, args),
+    )
 
 
 def captured_error(name: str) -> TypeError:
@@ -123,8 +175,9 @@ def _batch_first(values: Sequence[Any], dims: Sequence[Any], size: int) -> list[
 def _batched(rules: Rules, axis: Any, input_dims: list[Any], tangent_dims: list[Any]) -> Rules:
     """The rules of a vmapped call whose outputs have the batch first."""
 
+    options = {"axis_name": axis.name, "axis_size": axis.size, "spmd_axis_name": axis.spmd_name}
+
     def mapped(rule: FlatRule, dims: Any, *args: Sequence[Any]) -> list[Any]:
-        options = {"axis_name": axis.name, "axis_size": axis.size, "spmd_axis_name": axis.spmd_name}
         return jax.vmap(rule, (input_dims, 0, dims), **options)(*map(list, args))
 
     def bprop(*args: Sequence[Any]) -> list[Any]:
@@ -137,7 +190,10 @@ def _batched(rules: Rules, axis: Any, input_dims: list[Any], tangent_dims: list[
     def jvp(*args: Sequence[Any]) -> list[Any]:
         return mapped(rules.jvp, tangent_dims, *args)
 
-    return replace(rules, jvp=jvp, bprop=rules.bprop and bprop)
+    def swap(rule: Any, *args: Sequence[Any]) -> list[Any]:
+        return jax.vmap(partial(rules.swap, rule), (input_dims, 0), **options)(*map(list, args))
+
+    return replace(rules, jvp=jvp, bprop=rules.bprop and bprop, swap=swap)
 
 
 _attach_p = _primitive("gradkit_attach", _outputs, _outputs)

@@ -1,15 +1,24 @@
 """One call of an op: flatten its arguments, and hand JAX the rules that it has right now."""
 
+import copy
 import inspect
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from gradkit._jaxpr import merge, select
-from gradkit.rules._attach import FlatRule, Rules, captured_error, is_inexact, with_rules
+from gradkit.rules._attach import (
+    CARRIER_SCOPE,
+    FlatRule,
+    Rules,
+    attach,
+    captured_error,
+    is_inexact,
+    with_rules,
+)
 from gradkit.rules._checks import as_arrays, matched_leaves, zeros_for
 from gradkit.rules._closures import holds_tracer, open_closure
 
@@ -27,26 +36,24 @@ class Definition:
     surrogate: bool = False
     check: Callable[..., None] | None = None
     transposes_jvp: bool = False
+    owner: Hashable = field(default_factory=object)  # the same for all of one op's rules
 
 
 def call(definition: Definition, inputs: dict[str, Any], attributes: dict[str, Any]) -> Any:
     """Runs an op on its positional `inputs`, given by name."""
-    flat = _Flat(definition, inputs, attributes)
+    flat = FlatCall(definition, inputs, attributes)
     forward: Forward = flat.forward
-    leaves = flat.leaves
-    jvp = flat.jvp if definition.jvp else _refusal(definition)
-    bprop = flat.bprop if definition.bprop and not definition.transposes_jvp else None
-    rules = Rules(definition.name, len(leaves), jvp, bprop)
+    leaves, rules = flat.leaves, flat.rules(len(flat.leaves))
     if holds_tracer([definition.fn, definition.bprop, definition.jvp, attributes]):
         forward, rules, leaves = _with_closures_opened(forward, rules, leaves, bool(definition.jvp))
     if definition.jvp or not definition.bprop:
         return flat.output(with_rules(forward, rules, leaves))
     if not definition.surrogate:
-        rules = replace(rules, jvp=_implied_jvp(forward, rules))
+        rules = replace(rules, jvp=_implied_jvp(forward, rules), reverse_only=False)
     return flat.output(_with_custom_vjp(forward, rules, leaves))
 
 
-class _Flat:
+class FlatCall:
     """An op's function and rules over flat lists, with every result checked."""
 
     def __init__(self, definition: Definition, inputs: dict[str, Any], attributes: dict[str, Any]):
@@ -56,8 +63,26 @@ class _Flat:
             as_arrays(value, f"Argument {name} of op {definition.name!r}: {name}", advice)
             for name, value in inputs.items()
         )
+        self._inputs: Any
         self.leaves, self._inputs = jax.tree.flatten(arrays)
         self._outputs: Any = None
+
+    def rules(self, count: int) -> Rules:
+        op = self._op
+        jvp = self.jvp if op.jvp else _refusal(op)
+        bprop = self.bprop if op.bprop and not op.transposes_jvp else None
+        return Rules(op.name, count, jvp, bprop, bool(op.bprop and not op.jvp), op.owner, self.swap)
+
+    def swap(self, rule: Any, inputs: Sequence[Any], outs: Sequence[Any]) -> list[Any]:
+        """Gives the results of this call a surrogate backward rule, and no forward rule."""
+        other, leaves = copy.copy(self), list(inputs[: self._inputs.num_leaves])
+        other._op = replace(self._op, bprop=rule, jvp=None, surrogate=True, transposes_jvp=False)
+        rules, shapes = other.rules(len(leaves)), list(map(jax.typeof, outs))
+        if holds_tracer([rule, self._attributes]):
+            _, rules, leaves = _with_closures_opened(
+                lambda *_: list(map(jnp.zeros_like, shapes)), rules, leaves, False
+            )
+        return attach(rules, leaves, outs)
 
     def output(self, leaves: Sequence[Any]) -> Any:
         return self._outputs.unflatten(map(jnp.asarray, leaves))
@@ -67,7 +92,9 @@ class _Flat:
         return jax.tree.unflatten(self._inputs, map(jnp.asarray, leaves))
 
     def forward(self, *leaves: Any) -> list[Any]:
-        out = self._op.fn(*self._arguments(leaves), **self._attributes)
+        return self.flat_outputs(self._op.fn(*self._arguments(leaves), **self._attributes))
+
+    def flat_outputs(self, out: Any) -> list[Any]:
         outs, self._outputs = jax.tree.flatten(as_arrays(out, f"Op {self._op.name!r}: its result"))
         return outs
 
@@ -121,7 +148,7 @@ def _refusal(definition: Definition) -> FlatRule:
             )
         raise TypeError(
             f"Op {definition.name!r} has a surrogate bprop and no forward rule, which forward-mode "
-            "differentiation needs. Give it one with def_jvp, or use reverse mode twice."
+            "differentiation needs. Give it one with def_jvp, or use gk.forward_mode."
         )
 
     return refuse
@@ -129,7 +156,8 @@ def _refusal(definition: Definition) -> FlatRule:
 
 def _with_custom_vjp(forward: Forward, rules: Rules, leaves: Sequence[Any]) -> list[Any]:
     def run(*leaves: Any) -> list[Any]:
-        return forward(*leaves)
+        with jax.named_scope(CARRIER_SCOPE):  # where passes over the program find the rules
+            return with_rules(forward, rules, leaves)
 
     def fwd(*leaves: Any) -> Any:
         # A second derivative differentiates this call, and must meet the rule again.
@@ -214,6 +242,6 @@ def _with_closures_opened(
     end = count + len(frozen)
     return (
         lambda *inputs: opened(inputs[count:end], *inputs[:count]),
-        Rules(rules.name, len(inputs), jvp, bprop),
+        replace(rules, num_inputs=len(inputs), jvp=jvp, bprop=bprop),
         inputs,
     )

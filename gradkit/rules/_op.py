@@ -113,7 +113,7 @@ class Op:
             0.0 0.5 0.0
         """
         rule = _checked(rule, "with_bprop")
-        plain = replace(self._definition, jvp=None, transposes_jvp=False)
+        plain = replace(self._definition, jvp=None, transposes_jvp=False, owner=object())
         return Op(replace(plain, bprop=rule, surrogate=bool(surrogate)))
 
     def _redefine(self, **changes: Any) -> None:

@@ -1,0 +1,88 @@
+"""`gk.override`."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from jax.extend.core import JaxprEqn
+
+from gradkit._jaxpr import Rewrite, bind, differentiated, traced_call
+from gradkit.rules._attach import detached_call, on_rules, rules_of
+from gradkit.rules._call import Definition, FlatCall
+from gradkit.rules._targets import Target, label, target_of
+
+
+def override(fn: Callable[..., Any], rules: Mapping[Any, Callable[..., Any]]) -> Callable[..., Any]:
+    """`fn` with other backward rules for some of the functions that it calls.
+
+    Values do not change, and neither does `fn`. It is traced on each call, as by `jit`, so jit
+    the result. Where overrides of one target nest, the outermost holds.
+
+    Args:
+        fn: Any function that JAX can trace. Its arguments need not be arrays.
+        rules: From target to rule. A target is an op or its registered name, a `custom_jvp` or
+            `custom_vjp` function, or an elementwise function that is one primitive, such as
+            `jnp.floor`. A rule is called as `rule(*inputs, out, dout)`, and an op's gets its
+            attributes too. It returns a tuple with one entry per input.
+
+    Raises:
+        ValueError: When the result is called, if a target does not occur.
+
+    Example:
+        >>> def loss(x):
+        ...     return jnp.round(x) ** 2
+        >>> straight = gk.override(loss, {jnp.round: lambda x, out, dout: (dout,)})
+        >>> print(jax.grad(loss)(2.8), jax.grad(straight)(2.8))
+        0.0 6.0
+    """
+    if not callable(fn) or not isinstance(rules, Mapping):
+        raise TypeError(
+            f"override takes a function and a dict of rules, but got {fn!r}, {rules!r}."
+        )
+    rules = dict(rules)
+    _resolved(rules)
+
+    @functools.wraps(fn, updated=())
+    def overridden(*args: Any, **kwargs: Any) -> Any:
+        pairs = _resolved(rules)  # by now a name may stand for a new op
+        program, rebuild = traced_call(lambda: fn(*args, **kwargs))
+        eqns = list(differentiated(program.jaxpr.eqns))
+        for target, _ in pairs:
+            if not any(map(target.matches, eqns)):
+                found = ", ".join(sorted(set(filter(None, map(label, eqns))))) or "nothing"
+                raise ValueError(
+                    f"override: the target {target.name} does not occur in "
+                    f"{getattr(fn, '__name__', 'the function')}, outside of other functions' own "
+                    f"rules. What does occur: {found}."
+                )
+
+        def match(eqn: JaxprEqn) -> Any:
+            return next((pair for pair in pairs if pair[0].matches(eqn)), None)
+
+        rewrite = Rewrite("override", match, lambda eqn, args: _replaced(*match(eqn), eqn, args))
+        return rebuild(rewrite.run(program))
+
+    return overridden
+
+
+def _resolved(rules: Mapping[Any, Any]) -> list[tuple[Target, Callable[..., Any]]]:
+    pairs = [(target_of(function), rule) for function, rule in rules.items()]
+    for i, (target, rule) in enumerate(pairs):
+        if not callable(rule):
+            raise TypeError(f"The rule for {target.name} must be a function, but is {rule!r}.")
+        if any(target.owner == other.owner for other, _ in pairs[:i]):
+            raise ValueError(f"override was given two rules for {target.name}.")
+    return pairs
+
+
+def _replaced(target: Target, rule: Any, eqn: JaxprEqn, args: Sequence[Any]) -> list[Any]:
+    if rules_of(eqn) is not None:
+        return on_rules(eqn, args, lambda old, inputs, outs: old.swap(rule, inputs, outs))
+    count = eqn.params.get("num_consts", 0)
+    consts, inputs = args[:count], args[count:]
+    outs = detached_call(lambda *inputs: bind(eqn, [*consts, *inputs]), inputs)
+    names = ["x"] if len(inputs) == 1 else [f"x{i}" for i in range(len(inputs))]
+    definition = Definition(target.name, lambda *_: None, owner=target.owner)
+    flat = FlatCall(definition, dict(zip(names, inputs, strict=True)), {})
+    outs = flat.flat_outputs(outs[0] if len(outs) == 1 else tuple(outs))
+    return flat.swap(rule, flat.leaves, outs)
