@@ -3,7 +3,7 @@
 from gradkit._jaxpr._graph import Graph, nbytes, variables
 from gradkit._jaxpr._linearity import NotLinearError, check_linear
 from gradkit._jaxpr._loop import Loop
-from gradkit._jaxpr._meshes import alike_on_mesh
+from gradkit._jaxpr._meshes import alike_on_mesh, sharded_like_batch, unsharded
 from gradkit._jaxpr._partial import merge, partial_eval, select
 from gradkit._jaxpr._rewrite import (
     CUSTOM_CALLS,
@@ -52,8 +52,10 @@ __all__ = [
     "row_type",
     "same_structure",
     "select",
+    "sharded_like_batch",
     "trace",
     "traced_call",
     "tree_like",
+    "unsharded",
     "variables",
 ]

@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec
 def alike_on_mesh(*arrays: Any) -> list[Any]:
     """The arrays, none explicitly sharded, and each varying over the `shard_map` axes any does."""
     axes = frozenset().union(*map(_varying_axes, arrays))
-    return [_varying(_whole(x), tuple(sorted(axes - _varying_axes(x)))) for x in arrays]
+    return [_varying(unsharded(x), tuple(sorted(axes - _varying_axes(x)))) for x in arrays]
 
 
 def _varying_axes(x: Any) -> frozenset[Any]:
@@ -25,8 +25,18 @@ def _varying(x: Any, axes: tuple[Any, ...]) -> Any:
     return either.pcast(x, axes, to="varying") if hasattr(lax, "pcast") else either.pvary(x, axes)
 
 
-def _whole(x: Any) -> Any:
+def unsharded(x: Any) -> Any:
+    """`x`, gathered to every device if its type says that it is sharded."""
     sharding = jax.typeof(x).sharding
     if not any(sharding.spec):
         return x
     return jax.sharding.reshard(x, sharding.update(spec=PartitionSpec()))
+
+
+def sharded_like_batch(x: Any, axis: Any) -> Any:
+    """`x`, or None, with its first axis sharded as the mapped axis of a `vmap` explicitly is."""
+    if x is None or not axis.explicit_mesh_axis:
+        return x
+    sharding = jax.typeof(x).sharding
+    spec = PartitionSpec(axis.explicit_mesh_axis, *sharding.spec[1:])
+    return jax.sharding.reshard(x, sharding.update(spec=spec) if sharding.mesh.axis_names else spec)

@@ -18,7 +18,16 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 
-from gradkit._jaxpr import RULED_SCOPE, bind, closed, declare_composite, evaluate, merge, select
+from gradkit._jaxpr import (
+    RULED_SCOPE,
+    bind,
+    closed,
+    declare_composite,
+    evaluate,
+    merge,
+    select,
+    sharded_like_batch,
+)
 
 # (inputs, outputs, tangents or cotangents) -> the opposite side's. None stands for zero.
 FlatRule = Callable[[Sequence[Any], Sequence[Any], Sequence[Any]], list[Any]]
@@ -74,7 +83,7 @@ def rules_of(eqn: JaxprEqn) -> Rules | None:
     """The rules of the op that `eqn` ends a call of, or carries in a `custom_vjp`."""
     if eqn.primitive.name == "custom_vjp_call":
         inner = _carried(eqn)
-        return inner and inner.params["rules"]
+        return None if inner is None else inner.params["rules"]
     return eqn.params["rules"] if eqn.primitive is _attach_p else None
 
 
@@ -178,7 +187,10 @@ def _batched(rules: Rules, axis: Any, input_dims: list[Any], tangent_dims: list[
     options = {"axis_name": axis.name, "axis_size": axis.size, "spmd_axis_name": axis.spmd_name}
 
     def mapped(rule: FlatRule, dims: Any, *args: Sequence[Any]) -> list[Any]:
-        return jax.vmap(rule, (input_dims, 0, dims), **options)(*map(list, args))
+        inputs, outs, changes = map(list, args)
+        outs = [sharded_like_batch(out, axis) for out in outs]
+        changes = [sharded_like_batch(d, axis) for d in changes] if dims == 0 else changes
+        return jax.vmap(rule, (input_dims, 0, dims), **options)(inputs, outs, changes)
 
     def bprop(*args: Sequence[Any]) -> list[Any]:
         assert rules.bprop is not None
@@ -191,7 +203,8 @@ def _batched(rules: Rules, axis: Any, input_dims: list[Any], tangent_dims: list[
         return mapped(rules.jvp, tangent_dims, *args)
 
     def swap(rule: Any, *args: Sequence[Any]) -> list[Any]:
-        return jax.vmap(partial(rules.swap, rule), (input_dims, 0), **options)(*map(list, args))
+        outs = [sharded_like_batch(out, axis) for out in args[1]]
+        return jax.vmap(partial(rules.swap, rule), (input_dims, 0), **options)(list(args[0]), outs)
 
     return replace(rules, jvp=jvp, bprop=rules.bprop and bprop, swap=swap)
 

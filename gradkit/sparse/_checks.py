@@ -61,8 +61,11 @@ def integers(value: Any, name: str) -> Any:
     raise TypeError(f"{name} must be integers, but has dtype {array.dtype}{example}.")
 
 
-def checked_indices(indices: Any, shape: Shape, padded: bool = False) -> Any:
-    """`indices` as int32 (nnz, ndim). Known ones lie in `shape`, or equal it if `padded`."""
+def checked_indices(indices: Any, shape: Shape, values: Any = None) -> Any:
+    """`indices` as int32 (nnz, ndim). Known ones lie in `shape`.
+
+    Given `values`, an entry may also be padding: its index equals `shape`, and its value is zero.
+    """
     array = integers(indices, "indices")
     if array.shape == (0,):
         array = array.reshape(0, len(shape))
@@ -76,15 +79,18 @@ def checked_indices(indices: Any, shape: Shape, padded: bool = False) -> Any:
     if is_traced(array):
         return narrowed(array)
     outside = (array < 0) | (array >= np.array(shape, np.int64))
-    if padded and outside.any():
-        outside[(array == np.array(shape)).all(1)] = False
+    if values is not None and outside.any():
+        zero = is_traced(values) or np.asarray(checked_values(values, len(array))) == 0
+        outside[(array == np.array(shape)).all(1) & zero] = False
     if outside.any():
         entry, axis = np.argwhere(outside)[0]
         index = array[entry, axis]
         fault = "negative" if index < 0 else f"out of range for size {shape[axis]}"
+        like_padding = tuple(array[entry]) == shape
         raise ValueError(
             f"Entry {entry} of indices is {array[entry].tolist()}: index {index} on axis {axis} "
             f"is {fault}. The shape is {shape}, and indices count from 0."
+            f"{' Only DynamicTensor takes padding, whose value is 0.' if like_padding else ''}"
         )
     return np.array(array, np.int32, order="C")
 
@@ -111,7 +117,10 @@ def checked_values(values: Any, nnz: int) -> Any:
 def _in_jax_dtype(values: np.ndarray) -> np.ndarray:
     if not (jnp.issubdtype(values.dtype, jnp.number) or values.dtype == bool):
         raise TypeError(f"values must be numbers, but has dtype {values.dtype}.")
-    dtype = jax.dtypes.canonicalize_dtype(values.dtype.newbyteorder("="))
+    widest = {"g": np.float64, "G": np.complex128}  # in place of long doubles
+    dtype = jax.dtypes.canonicalize_dtype(
+        widest.get(values.dtype.char, values.dtype.newbyteorder("="))
+    )
     with np.errstate(over="ignore"):
         narrow = values.astype(dtype)
     whole = jnp.issubdtype(dtype, jnp.integer)

@@ -48,15 +48,19 @@ def from_csr(indptr: ArrayLike, indices: ArrayLike, values: ArrayLike, dense_sha
             "from_csr takes indptr (rows + 1,) and indices (nnz,) for a shape (rows, columns), "
             f"but got indptr {starts.shape} and indices {columns.shape} for the shape {shape}."
         )
+    if not is_traced(columns) and (outside := (columns < 0) | (columns >= shape[1])).any():
+        entry = np.argmax(outside)
+        raise ValueError(
+            f"Entry {entry} of indices is {columns[entry]}, which is negative or out of range for "
+            f"{shape[1]} columns."
+        )
     if is_traced(starts):
         rows: Any = jnp.searchsorted(narrowed(starts), jnp.arange(len(columns)), side="right") - 1
     else:
         _check_indptr(starts, len(columns))
         rows = np.repeat(np.arange(shape[0], dtype=np.int32), np.diff(starts.astype(np.int64)))
     if not is_traced((rows, columns)):
-        return SparseTensor(np.stack([rows, columns.astype(np.int64)], 1), values, shape)
-    if not is_traced(columns):
-        columns = columns.astype(np.int64).clip(-1, shape[1])
+        return SparseTensor(np.stack([rows, columns.astype(np.int32)], 1), values, shape)
     pairs = jnp.stack([narrowed(jnp.asarray(part)) for part in (rows, columns)], 1)
     return DynamicTensor(pairs, values, shape)
 
@@ -81,7 +85,11 @@ def to_csr(matrix: Tensor) -> tuple[Any, Any, Array]:
     if pattern is None:
         rows, columns = _padded_indices(matrix).T
         order = jnp.lexsort((columns, rows))
-        return jnp.searchsorted(rows[order], bounds), columns[order], matrix.values[order]
+        return (
+            jnp.searchsorted(rows[order], bounds),
+            columns[order],
+            jnp.asarray(matrix.values)[order],
+        )
     known = slice(None) if pattern.row_major_order is None else pattern.row_major_order
     rows, columns = pattern.indices[known].T
     return np.searchsorted(rows, bounds).astype(np.int32), columns.copy(), matrix.values[known]
@@ -94,7 +102,7 @@ def _padded_indices(tensor: Tensor) -> Array:
 
 
 def from_scipy(matrix: Any) -> SparseTensor:
-    """The stored entries of a SciPy sparse array or matrix of any format, zeros included."""
+    """The stored entries of a SciPy sparse array or matrix of any format, as `tocoo` has them."""
     from scipy.sparse import issparse
 
     if not issparse(matrix):

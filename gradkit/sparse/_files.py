@@ -10,6 +10,9 @@ import zlib
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from gradkit.sparse._checks import check_size, integers
 from gradkit.sparse._convert import from_scipy
 from gradkit.sparse._matrix_market import read_matrix_market, write_matrix_market
 from gradkit.sparse._tensor import SparseTensor, Tensor, checked_tensor
@@ -48,11 +51,28 @@ def _read_npz(content: bytes) -> Any:
     from scipy.sparse import load_npz
 
     try:
-        return load_npz(io.BytesIO(content))  # it refuses pickles
+        with np.load(io.BytesIO(content), allow_pickle=False) as arrays:
+            _check_index_arrays(arrays)
+        return load_npz(io.BytesIO(content))  # it refuses pickles too
     except (zipfile.BadZipFile, EOFError, OSError, zlib.error, MemoryError) as error:
         raise ValueError(f"the archive is truncated or damaged ({error}).") from None
-    except (KeyError, NotImplementedError, OverflowError, TypeError, ValueError) as error:
+    except (
+        ArithmeticError,
+        AttributeError,
+        LookupError,
+        RuntimeError,
+        TypeError,
+        ValueError,
+    ) as error:
         raise ValueError(f"it is no valid file from scipy.sparse.save_npz ({error}).") from None
+
+
+def _check_index_arrays(arrays: Any) -> None:
+    """SciPy would round a float index, wrap a large one, and drop what `indptr` leaves out."""
+    for name in {"col", "coords", "indices", "indptr", "offsets", "row"}.intersection(arrays):
+        check_size(int(np.abs(integers(arrays[name], name)).max(initial=0)), f"{name} holds")
+    if "indptr" in arrays and (end := arrays["indptr"][-1]) != len(arrays["indices"]):
+        raise ValueError(f"indptr ends at {end}, but there are {len(arrays['indices'])} indices")
 
 
 def save(path: str | os.PathLike[str], tensor: Tensor) -> None:
@@ -69,11 +89,13 @@ def save(path: str | os.PathLike[str], tensor: Tensor) -> None:
     if suffix == ".npz":
         save_npz(buffer, checked_tensor(tensor, "save").to_scipy())
         _replace(path, buffer.getvalue())
-    elif suffix in _PACKERS:
+    elif suffix in _PACKERS and not path.stem.lower().endswith(".npz"):
         write_matrix_market(buffer, checked_tensor(tensor, "Matrix Market", 2).to_scipy())
         _replace(path, _PACKERS[suffix](buffer.getvalue()))
     else:
-        raise ValueError(f"Cannot save {path}: its name must end in .npz, .mtx, .gz or .bz2.")
+        raise ValueError(
+            f"Cannot save {path}: its name must end in .npz, .mtx, .mtx.gz or .mtx.bz2."
+        )
 
 
 def _replace(path: Path, content: bytes) -> None:

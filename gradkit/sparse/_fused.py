@@ -14,7 +14,7 @@ from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.interpreters import partial_eval as pe
 
-from gradkit._jaxpr import merge, select, trace
+from gradkit._jaxpr import merge, select, trace, unsharded
 from gradkit.sparse._primitives import Entries, product, sample, sweep_primitive, unpack
 
 Parts = Callable[..., list[Array]]
@@ -61,7 +61,7 @@ def _transpose(parts: Parts, cotangents: Sequence[Any], *args: Any, **params: An
 
 
 def _batch(parts: Parts, args: Sequence[Any], dims: Sequence[Any], **params: Any) -> Any:
-    outs = jax.vmap(partial(parts, **params), tuple(dims))(*args)
+    outs = jax.vmap(partial(parts, **params), tuple(dims))(*map(unsharded, args))
     return outs, [0] * len(outs)
 
 

@@ -62,6 +62,9 @@ def read_matrix_market(content: bytes) -> Any:
             )
         except (ValueError, OverflowError) as error:
             raise ValueError(_with_own_line(str(error), text, start, header)) from None
+    values = matrix if isinstance(matrix, np.ndarray) else matrix.data
+    if np.isinf(values).any() and b"inf" not in text:
+        raise ValueError("one of its values is too large for float64.")
     if not isinstance(matrix, np.ndarray):
         return matrix
     return coo_array((matrix.ravel(), np.indices(matrix.shape).reshape(2, -1)), shape=matrix.shape)
@@ -165,6 +168,8 @@ def write_matrix_market(file: BinaryIO, matrix: Any) -> None:
     """Writes every entry of a SciPy COO matrix, in order, with digits enough to read it back."""
     from scipy.io import mmwrite
 
-    if matrix.dtype.kind in "biu" and matrix.dtype != np.uint64:
-        matrix.data = matrix.data.astype(np.int64)
+    if matrix.dtype.kind in "biu":
+        # Few readers know the unsigned field, so it is kept for values that need it.
+        large = matrix.dtype.kind == "u" and matrix.data.max(initial=0) >= 2**31
+        matrix.data = matrix.data.astype(np.uint64 if large else np.int64)
     mmwrite(file, matrix, symmetry="general")

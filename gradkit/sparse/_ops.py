@@ -7,8 +7,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from gradkit._jaxpr import unsharded
 from gradkit.rules import op
 from gradkit.rules._op import with_jvp
+from gradkit.rules._settings import widened
 from gradkit.sparse._checks import (
     Shape,
     checked_indices,
@@ -114,24 +116,28 @@ def sparse_to_dense(
         [ 2 -1  4 -1]
     """
     shape = checked_shape(dense_shape)
-    rows = checked_indices(indices, shape, padded=True)
+    rows = checked_indices(indices, shape)
     entries = jnp.asarray(checked_values(values, len(rows)))
     if jnp.ndim(default):
         raise ValueError(f"default must be a scalar, but has shape {jnp.shape(default)}.")
     is_zero = type(default) is int and default == 0  # which must not turn booleans into integers
     dtype = entries.dtype if is_zero else jnp.result_type(entries, default)
+    rows, entries = unsharded(rows), unsharded(entries)
     return _to_dense(rows, entries.astype(dtype), jnp.asarray(default, dtype), dense_shape=shape)
 
 
 @op(name="SparseToDense")
 def _to_dense(indices: Array, values: Array, default: Array, *, dense_shape: Shape) -> Array:
     """A dense array with the values at the indices, and the default elsewhere."""
+    dtype = values.dtype
+    if jnp.issubdtype(dtype, jnp.floating):
+        values = widened(values)  # a sum of repeats would stall in narrow floats
     dense = jnp.full((1, *dense_shape), default, values.dtype)
     if not math.prod(dense_shape):
-        return dense[0]
+        return dense[0].astype(dtype)
     places = _places(indices, dense_shape)
     at = dense.at[places].set(jnp.zeros((), values.dtype), mode="drop").at[places]
-    return (at.max if values.dtype == bool else at.add)(values, mode="drop")[0]
+    return (at.max if values.dtype == bool else at.add)(values, mode="drop")[0].astype(dtype)
 
 
 @_to_dense.def_bprop
@@ -159,6 +165,6 @@ _to_dense_in_all_modes = with_jvp(_to_dense, _to_dense_jvp)
 
 def todense(tensor: Tensor) -> Array:
     """`tensor.todense()`: the op `SparseToDense`, with a forward rule too."""
-    indices, values = checked_tensor(tensor, "todense").indices, tensor.values
+    indices, values = map(unsharded, (checked_tensor(tensor, "todense").indices, tensor.values))
     zero = jnp.zeros((), values.dtype)
     return _to_dense_in_all_modes(indices, values, zero, dense_shape=tensor.shape)

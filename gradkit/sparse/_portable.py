@@ -33,11 +33,12 @@ def sweep(
     if not (dots.size and out.size and x.size):
         return out, dots
     budget = _CPU_CHUNK if on_cpu else _ACCELERATOR_CHUNK
-    count = -(-nnz // max(budget // (batch * (width + 4)), 1))
+    per_entry = batch * (width + 4) if isinstance(batch * width, int) else 256  # or symbolic
+    count = -(-nnz // max(budget // per_entry, 1))
     size = -(-nnz // count)
     # The barrier keeps XLA from folding arithmetic on a constant pattern, which is slow.
     args = [*lax.optimization_barrier((row, column, place)), values, left, x]
-    axes = [0 if arg is not None and len(arg) == batch > 1 else None for arg in args]
+    axes = [0 if arg is not None and arg.shape[0] != 1 else None for arg in args]
     args = [
         a[0] if a is not None and axis is None else a for a, axis in zip(args, axes, strict=True)
     ]
@@ -81,7 +82,7 @@ def _take(array: Array, indices: Array) -> Array:
 
 
 def _row_sums(terms: Array, on_cpu: bool) -> Array:
-    if on_cpu and terms.shape[1] > 1 and jnp.issubdtype(terms.dtype, jnp.floating):
+    if on_cpu and terms.shape[1] != 1 and jnp.issubdtype(terms.dtype, jnp.floating):
         # Several times faster than XLA's reduction over short rows.
         return jnp.dot(terms, jnp.ones(terms.shape[1], terms.dtype), precision="highest")
     return terms.sum(1, dtype=terms.dtype)

@@ -17,7 +17,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from gradkit import _native
-from gradkit._jaxpr import alike_on_mesh
+from gradkit._jaxpr import alike_on_mesh, unsharded
 from gradkit.sparse import _kernels, _portable
 from gradkit.sparse._checks import Shape
 from gradkit.sparse._pattern import Pattern
@@ -142,6 +142,7 @@ def _transpose(primitive: Primitive, cotangent: Any, *args: Any, **params: Any) 
 
 
 def _batch(primitive: Primitive, args: Sequence[Any], dims: Sequence[Any], **params: Any) -> Any:
+    args = list(map(unsharded, args))
     size = next(arg.shape[dim] for arg, dim in zip(args, dims, strict=True) if dim is not None)
     if primitive is _product_p and all(dim is None for dim in dims[:4]):
         # More vectors are more columns. The gradient of the values then sums over them as it goes.

@@ -193,7 +193,7 @@ class DynamicTensor(Tensor):
         self, indices: ArrayLike, values: ArrayLike, dense_shape: Any, *, nnz: int | None = None
     ) -> None:
         self._shape = checked_shape(dense_shape)
-        rows = checked_indices(indices, self._shape, padded=True)
+        rows = checked_indices(indices, self._shape, values)
         entries = checked_values(values, len(rows))
         if nnz is not None:
             missing = _count_padding(nnz, len(rows))

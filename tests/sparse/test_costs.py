@@ -65,6 +65,11 @@ def test_exports_without_custom_calls(platforms, a):
         assert_close(exported.call(V, X), gradient(a)(V, X))
 
 
+def test_exports_with_a_symbolic_batch(a):
+    x = jax.ShapeDtypeStruct(export.symbolic_shape(f"batch, {ROWS}"), jnp.float32)
+    assert_close(export.export(jax.jit(lambda x: x @ a))(x).call(X.T), X.T @ a)
+
+
 def count_traces(tensors):
     traces = []
 

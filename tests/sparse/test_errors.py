@@ -18,6 +18,7 @@ from gradkit import sparse
     [
         ([[0, 0], [1, -1]], [1, 2], (2, 3), r"Entry 1 .* \[1, -1\].* -1 on axis 1 is negative"),
         ([[2, 0]], [1], (2, 3), r"Entry 0 .* 2 on axis 0 is out of range for size 2"),
+        ([[2, 3]], [1], (2, 3), "out of range.*padding"),
         ([[2**32, 0]], [1], (2, 3), "4294967296 on axis 0 is out of range"),
         ([[2**70, 0]], [1], (2, 3), "too large"),
         ([[0, 0], [0, 1.5]], [1, 2], (2, 3), r"integers.*float64.*\[1, 1\] is 1.5"),
@@ -64,7 +65,8 @@ MISUSES = {
     r"indptr\[1\] is 2 and the next is 1": lambda a: sparse.from_csr([0, 2, 1], [0], [1], (2, 2)),
     "from 0 to the number of entries, 1": lambda a: sparse.from_csr([0, 2], [0], [1], (1, 2)),
     r"indptr \(2,\)": lambda a: sparse.from_csr([0, 1], [0], [1], (2, 2)),
-    "on axis 1 is negative": lambda a: sparse.from_csr([0, 1], [-1], [1], (1, 2)),
+    "is -1, which is negative": lambda a: sparse.from_csr([0, 1], [-1], [1], (1, 2)),
+    "is 7, which": lambda a: jax.jit(lambda p: sparse.from_csr(p, [7], [1], (1, 2)))([0, 1]),
     "indptr must not decrease": lambda a: sparse.from_scipy(broken_csr()),
 }
 

@@ -85,6 +85,11 @@ FAULTS = {
     "no valid file": npz(x=[1]),
     "allow_pickle=False": npz(**CSR | {"data": np.array([None])}),
     "indptr must not decrease": npz(**CSR | {"indptr": [0, 10**6, 1]}),
+    "too large for float64": CLEAN.replace("e2", "e400"),
+    r"indices\[0\] is 0.9": npz(**CSR | {"indices": [0.9]}),
+    "indices holds 4294967297": npz(**CSR | {"indices": [2**32 + 1]}),
+    "indptr ends at 0": npz(**CSR | {"indptr": [0, 0, 0]}),
+    "no valid file from": npz(**CSR | {"format": 3}),
     "index 7": npz(**CSR | {"indices": [7]}),
 }
 
@@ -98,8 +103,14 @@ def test_a_damaged_file_is_named_with_its_fault(message, tmp_path):
 @pytest.mark.parametrize("name", ["a.mtx", "a.MTX.GZ", "a.mtx.bz2", "a.npz"])
 @pytest.mark.parametrize(
     "values",
-    [[1 / 3, 0.0, np.inf, -1e-30], [1, 0, -(2**31), 7], [1j / 3, 0, 1, 2], np.zeros(0)],
-    ids=["float", "integer", "complex", "empty"],
+    [
+        [1 / 3, 0.0, np.inf, -1e-30],
+        [1, 0, -(2**31), 7],
+        [1j / 3, 0, 1, 2],
+        np.zeros(0),
+        np.uint32([2**32 - 1]),
+    ],
+    ids=["float", "integer", "complex", "empty", "unsigned"],
 )
 def test_round_trip(name, values, tmp_path):
     a = sparse.make_sparse_tensor([[1, 0], [0, 1], [1, 0], [2, 2]][: len(values)], values, (3, 3))

@@ -187,6 +187,7 @@ def test_bfloat16_sums_do_not_stall(make):
     ones = jnp.ones(1000, jnp.bfloat16)
     a = make(np.stack([np.zeros(1000, int), np.arange(1000)], 1), ones, (1, 1000))
     assert (a @ ones).tolist() == [1000]
+    assert make(np.zeros((1000, 1), int), ones, (1,)).todense().tolist() == [1000]
 
 
 def test_dense_operands_of_any_rank(make):
@@ -282,21 +283,24 @@ def test_the_registered_bprops_equal_the_derivatives(make):
 
 
 @pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
-@pytest.mark.parametrize("how", ["auto", "explicit", "shard_map"])
+@pytest.mark.parametrize("how", ["auto", "explicit", "explicit vmap", "shard_map"])
 def test_on_a_mesh(how, make):
-    kind = jax.sharding.AxisType.Explicit if how == "explicit" else jax.sharding.AxisType.Auto
+    kind = jax.sharding.AxisType.Explicit if "explicit" in how else jax.sharding.AxisType.Auto
     mesh = jax.make_mesh((2,), ("d",), axis_types=(kind,))
     indices = random_indices(np.random.default_rng(len(how)), (M, N), NNZ)
     x, columns = normal(RNG, N, 4), P(None, "d")
 
     def run(v, x):
-        return make(indices, v, (M, N)) @ x
+        a = make(indices, v, (M, N))
+        return jax.vmap(lambda x: a @ x)(x.T).T if "vmap" in how else a @ x
 
     if how == "shard_map":
         run = jax.shard_map(run, mesh=mesh, in_specs=(P(), columns), out_specs=columns)
     with jax.set_mesh(mesh):
         sharded = jax.device_put(x, NamedSharding(mesh, columns))
         got = jax.jit(jax.grad(lambda *args: jnp.sin(run(*args)).sum(), (0, 1)))(V, sharded)
+        spread = make(indices, jax.device_put(V, NamedSharding(mesh, P("d"))), (M, N))
+        assert_close(jax.jit(lambda a: a.todense())(spread), dense(indices, V, (M, N)))
     want = jax.grad(lambda v, x: jnp.sin(dense(indices, v, (M, N)) @ x).sum(), (0, 1))(V, x)
     assert_close(got, want)
     assert_close(make(indices, V, (M, N)) @ x, dense(indices, V, (M, N)) @ x)

@@ -127,7 +127,7 @@ def test_padding_is_in_no_result():
     a = sparse.DynamicTensor(INDICES, V, (5, 7), nnz=15)
     a, want = a.with_values(a.values + (jnp.arange(15) >= 12)), dense(INDICES, V, (5, 7))
     by_csr = jax.jit(lambda a: sparse.from_csr(*a.to_csr(), a.shape))(a)
-    again = sparse.DynamicTensor(a.indices, a.values, a.shape, nnz=20)
+    again = sparse.DynamicTensor(a.indices, jnp.pad(V, (0, 3)), a.shape, nnz=20)
     for b in (a, a.T.T, by_csr, again, sparse.from_bcoo(a.to_bcoo())):
         assert_close(b.todense(), want)
     assert a.to_scipy().nnz == 12
