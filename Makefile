@@ -5,13 +5,17 @@ ARGS ?=
 DEMO := .venv-demo
 DEV := .venv
 
-.PHONY: demo test lint notebooks bench clean
+.PHONY: demo test test-slow lint notebooks bench clean
 
 demo: $(DEMO)/ready
 	$(DEMO)/bin/gradkit demo $(ARGS)
 
 test: $(DEV)/ready
-	$(DEV)/bin/python -m pytest -n 2 $(ARGS)
+	$(DEV)/bin/python -m pytest -n 2 -m "not slow" $(ARGS)
+
+# The tests that train models on public data.
+test-slow: $(DEV)/ready
+	$(DEV)/bin/python -m pytest -n 2 -m slow $(ARGS)
 
 lint: $(DEV)/ready
 	$(DEV)/bin/ruff check .

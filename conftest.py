@@ -10,6 +10,10 @@ import pytest
 import gradkit as gk
 from gradkit.rules import _registry
 
+if jax.__version_info__ < (0, 11):  # XLA's older code generator compiles in half the time
+    os.environ["XLA_FLAGS"] = (
+        f"--xla_cpu_use_fusion_emitters=false {os.environ.get('XLA_FLAGS', '')}"
+    )
 jax.config.update("jax_num_cpu_devices", 2)
 jax.config.update("jax_disable_most_optimizations", True)  # tests spend their time compiling
 jax.config.update("jax_default_matmul_precision", "highest")  # GPUs round to fewer bits otherwise

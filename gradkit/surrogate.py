@@ -199,7 +199,7 @@ def _clip_gradient_bprop(x: Any, limit: Array, out: Any, dout: Any, *, by: str) 
         return _cast_like(jax.tree.map(clip, dout), x), None
     sizes = [_settings.widened(jnp.abs(d)) for d in jax.tree.leaves(dout)]
     # Squares of an exploding gradient would overflow, so measure in units of the largest entry.
-    unit = lax.stop_gradient(functools.reduce(jnp.maximum, (s.max(initial=0) for s in sizes), 0.0))
+    unit = lax.stop_gradient(jnp.array([size.max(initial=0) for size in sizes]).max(initial=0))
     unit = jnp.where(unit == 0, 1, unit)
     norm = jnp.sqrt(jnp.maximum(sum(((size / unit) ** 2).sum() for size in sizes), 0.5))
     fits = norm <= limit / unit

@@ -59,7 +59,7 @@ def override(fn: Callable[..., Any], rules: Mapping[Any, Callable[..., Any]]) ->
         def match(eqn: JaxprEqn) -> Any:
             return next((pair for pair in pairs if pair[0].matches(eqn)), None)
 
-        rewrite = Rewrite("override", match, lambda eqn, args: _replaced(*match(eqn), eqn, args))
+        rewrite = Rewrite("override", match, lambda eqn, args: _replaced(match(eqn), eqn, args))
         return rebuild(rewrite.run(program))
 
     return overridden
@@ -75,7 +75,8 @@ def _resolved(rules: Mapping[Any, Any]) -> list[tuple[Target, Callable[..., Any]
     return pairs
 
 
-def _replaced(target: Target, rule: Any, eqn: JaxprEqn, args: Sequence[Any]) -> list[Any]:
+def _replaced(pair: tuple[Target, Any], eqn: JaxprEqn, args: Sequence[Any]) -> list[Any]:
+    target, rule = pair
     if rules_of(eqn) is not None:
         return on_rules(eqn, args, lambda old, inputs, outs: old.swap(rule, inputs, outs))
     count = eqn.params.get("num_consts", 0)

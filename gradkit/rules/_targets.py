@@ -149,8 +149,8 @@ def _holds(roots: list[Any], rule: Any) -> bool:
 
 def _is_for_jax_itself(eqn: JaxprEqn, name: str) -> bool:
     """Whether another of JAX's array functions made the call, as `median` calls `floor`."""
-    traceback = eqn.source_info.traceback
-    for frame in traceback.frames if traceback else ():
+    traceback: Any = eqn.source_info.traceback
+    for frame in getattr(traceback, "frames", []):
         path = Path(frame.file_name)
         if not path.is_relative_to(_JAX):
             if path.name == "contextlib.py":

@@ -1,5 +1,7 @@
 """`gk.forward_mode` against reverse mode."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -75,7 +77,6 @@ def summed(start, step):
         lambda x, d: jnp.zeros_like(d),
         lambda x, d: jnp.zeros_like(d).at[1:].set(d[:-1]) + jnp.pad(d[:1], 1),
         lambda x, d: lax.cond(x[0] > 0, jnp.zeros_like, lambda d: -d, d),
-        summed(0, lambda h, d: h / 2 + d),
     ],
 )
 def test_linear_rules(backward):
@@ -103,6 +104,16 @@ def test_other_rules_are_named(backward, cause):
     with pytest.raises(TypeError, match=f"'suspect'.*{cause}"):
         jax.jvp(f, (X[0],), (X[1],))
     assert_close(jax.vjp(f, X[0])[1](X[1])[0], backward(X[0], X[1]))
+
+
+def test_a_linear_rule_with_a_loop():
+    backward = partial(summed(0, lambda h, d: h / 2 + d), None)
+    try:
+        (want,) = jax.linear_transpose(backward, X[0])(X[1])
+    except AssertionError:
+        pytest.skip("this version of JAX cannot transpose a scan")
+    f = gk.forward_mode(with_rule(lambda x, d: backward(d)))
+    assert_close(jax.jvp(f, (X[0],), (X[1],))[1], want)
 
 
 def test_odeint_is_named():
