@@ -141,7 +141,7 @@ def spike(x: ArrayLike, shape: str = "fast_sigmoid", width: ArrayLike = 1.0) -> 
     """
     if not isinstance(shape, str) or shape not in _SLOPES:
         raise ValueError(f"shape must be one of {', '.join(_SLOPES)}, but is {shape!r}.")
-    return _spike(_settings.as_float(x), _settings.positive("width", width), shape=shape)
+    return _spike(*_settings.spread(x, _settings.positive("width", width)), shape=shape)
 
 
 @op(name="surrogate.spike")

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from gradkit.analog._identity import with_identity_gradient
 from gradkit.analog._leakage import solve_noise
-from gradkit.rules._settings import as_float, positive, setting, widened
+from gradkit.rules._settings import positive, setting, spread, widened
 
 
 def gaussian_noise(
@@ -48,7 +48,7 @@ def _added(
     if width is None or leakage is not None or precision is not None:
         width = solve_noise(kind, width=width, leakage=leakage, precision=precision).width
     width = setting("width", width, "finite and at least 0", lambda w: (w >= 0) & (w < jnp.inf))
-    x = as_float(x)
+    x, width = spread(x, width)
     return (x + width * draw(key, x.shape, widened(x).dtype)).astype(x.dtype)
 
 
@@ -63,7 +63,7 @@ def poisson_noise(
         width, _, precision = solve_noise(
             "poisson", width=width, leakage=leakage, precision=precision
         )
-    return _poisson(as_float(x), positive("width", width) * positive("precision", precision), key)
+    return _poisson(*spread(x, positive("width", width) * positive("precision", precision)), key)
 
 
 @with_identity_gradient("analog.poisson_noise")

@@ -6,7 +6,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from gradkit.analog._identity import with_identity_gradient
-from gradkit.rules._settings import as_float, positive, setting, widened
+from gradkit.rules._settings import positive, setting, spread, widened
 
 
 def reduce_precision(x: ArrayLike, precision: ArrayLike, divide: ArrayLike = 0.5) -> Array:
@@ -23,7 +23,7 @@ def reduce_precision(x: ArrayLike, precision: ArrayLike, divide: ArrayLike = 0.5
         [ 0.25  0.25 -0.5 ]
     """
     divide = setting("divide", divide, "from 0 to 1", lambda d: (d >= 0) & (d <= 1))
-    return _reduce_precision(as_float(x), positive("precision", precision), divide)
+    return _reduce_precision(*spread(x, positive("precision", precision), divide))
 
 
 @with_identity_gradient("analog.reduce_precision")
@@ -36,7 +36,7 @@ def _reduce_precision(x: Array, precision: Array, divide: Array) -> Array:
 
 def stochastic_reduce_precision(key: Array, x: ArrayLike, precision: ArrayLike) -> Array:
     """Rounds up or down at random, so that the mean is x, with the gradient of the identity."""
-    return _stochastic(as_float(x), positive("precision", precision), key)
+    return _stochastic(*spread(x, positive("precision", precision)), key)
 
 
 @with_identity_gradient("analog.stochastic_reduce_precision")

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from gradkit.analog._identity import with_identity_gradient
 from gradkit.rules import op
-from gradkit.rules._settings import as_float, setting, widened
+from gradkit.rules._settings import as_float, setting, spread, widened
 
 _LEAST_NORM = 1e-4
 
@@ -20,12 +20,12 @@ def clamp(x: ArrayLike, low: ArrayLike = -1, high: ArrayLike = 1) -> Array:
 
     Outside it, the gradient goes to the bound. Traced bounds in the wrong order give NaN.
     """
-    x = as_float(x)
     low, high = (
         setting(n, v, "a number", lambda v: v == v) for n, v in (("low", low), ("high", high))
     )
     if not isinstance(low, jax.Array) and not isinstance(high, jax.Array) and np.any(low > high):
         raise ValueError(f"low must not be above high, but low is {low} and high is {high}.")
+    x, low, high = spread(x, low, high)
     return _clamp(x, *(jnp.broadcast_to(jnp.asarray(b, x.dtype), x.shape) for b in (low, high)))
 
 

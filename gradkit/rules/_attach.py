@@ -42,7 +42,7 @@ class Rules:
 
     Attributes:
         reverse_only: Whether `jvp` only refuses.
-        owner: Stands for the function that was called.
+        owner: Stands for the op that was called. For another function, the call's equation.
         swap: `swap(rule, inputs, outs)` gives `outs` a user's backward rule in place of these.
     """
 

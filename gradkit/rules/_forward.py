@@ -21,7 +21,8 @@ from gradkit._jaxpr import (
     trace,
     traced_call,
 )
-from gradkit.rules._attach import Rules, attach, detached_call, is_inexact, on_rules, rules_of
+from gradkit.rules._attach import Rules, attach, is_inexact, on_rules, rules_of
+from gradkit.rules._foreign import count_constants, detached_equation, swap_rule
 from gradkit.rules._targets import label
 
 
@@ -58,8 +59,7 @@ def _with_jvp(eqn: JaxprEqn, args: Sequence[Any]) -> list[Any]:
         return on_rules(eqn, args, lambda old, inputs, outs: attach(_completed(old), inputs, outs))
 
     def bprop(inputs: Sequence[Any], outs: Sequence[Any], douts: Sequence[Any]) -> list[Any]:
-        # The call's own constants come first. JAX gives them no gradient, and nor do we.
-        moving = [i >= eqn.params["num_consts"] and is_inexact(x) for i, x in enumerate(inputs)]
+        moving = [i >= count_constants(eqn) and is_inexact(x) for i, x in enumerate(inputs)]
         still = select(inputs, moving, False)
         _, pullback = jax.vjp(
             lambda *xs: bind(eqn, merge(moving, xs, still)), *select(inputs, moving)
@@ -69,10 +69,10 @@ def _with_jvp(eqn: JaxprEqn, args: Sequence[Any]) -> list[Any]:
         ]
         return merge(moving, pullback(given), [None] * len(inputs))
 
-    count = eqn.params["num_consts"]
-    outs = detached_call(lambda *xs: bind(eqn, [*args[:count], *xs]), args[count:])
-    rules = Rules(label(eqn) or "custom_vjp", len(args), bprop, bprop, reverse_only=True)
-    return attach(_completed(rules), args, outs)
+    name = label(eqn) or "custom_vjp"
+    swap = functools.partial(swap_rule, eqn, name)
+    rules = Rules(name, len(args), bprop, bprop, reverse_only=True, owner=eqn, swap=swap)
+    return attach(_completed(rules), args, detached_equation(eqn, args))
 
 
 def _zero_cotangent(value: Any) -> Any:

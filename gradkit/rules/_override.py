@@ -6,9 +6,9 @@ from typing import Any
 
 from jax.extend.core import JaxprEqn
 
-from gradkit._jaxpr import Rewrite, bind, differentiated, traced_call
-from gradkit.rules._attach import detached_call, on_rules, rules_of
-from gradkit.rules._call import Definition, FlatCall
+from gradkit._jaxpr import Rewrite, differentiated, traced_call
+from gradkit.rules._attach import on_rules, rules_of
+from gradkit.rules._foreign import detached_equation, swap_rule
 from gradkit.rules._targets import Target, label, target_of
 
 
@@ -79,11 +79,4 @@ def _replaced(pair: tuple[Target, Any], eqn: JaxprEqn, args: Sequence[Any]) -> l
     target, rule = pair
     if rules_of(eqn) is not None:
         return on_rules(eqn, args, lambda old, inputs, outs: old.swap(rule, inputs, outs))
-    count = eqn.params.get("num_consts", 0)
-    consts, inputs = args[:count], args[count:]
-    outs = detached_call(lambda *inputs: bind(eqn, [*consts, *inputs]), inputs)
-    names = ["x"] if len(inputs) == 1 else [f"x{i}" for i in range(len(inputs))]
-    definition = Definition(target.name, lambda *_: None, owner=target.owner)
-    flat = FlatCall(definition, dict(zip(names, inputs, strict=True)), {})
-    outs = flat.flat_outputs(outs[0] if len(outs) == 1 else tuple(outs))
-    return flat.swap(rule, flat.leaves, outs)
+    return swap_rule(eqn, target.name, rule, args, detached_equation(eqn, args))

@@ -35,3 +35,9 @@ def as_float(x: Any) -> jax.Array:
 def widened(x: jax.Array) -> jax.Array:
     """`x` in at least 32 bits."""
     return x if x.dtype.itemsize >= 4 else x.astype(jnp.float32)
+
+
+def spread(x: Any, *settings: Any) -> tuple[Any, ...]:
+    """`x` as floats, broadcast to the shape that the settings give the result, and the settings."""
+    shape = jnp.broadcast_shapes(*map(jnp.shape, (jnp.asarray(x), *settings)))
+    return jnp.broadcast_to(as_float(x), shape), *settings

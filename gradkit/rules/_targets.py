@@ -30,8 +30,8 @@ class Target:
     """A function whose rule is to be replaced.
 
     Attributes:
-        owner: Stands for the function in the rules of its calls, once they have gradkit's.
-        is_call: Whether an equation is a call of it that does not have them yet.
+        owner: Stands for the function; for an op, as in the rules of its calls.
+        is_call: Whether an equation is a call of it, for a function that is no op.
     """
 
     name: str
@@ -41,9 +41,10 @@ class Target:
     def matches(self, eqn: JaxprEqn) -> bool:
         """Whether `eqn` is a call of the function."""
         rules = rules_of(eqn)
-        if rules is not None:
-            return rules.owner == self.owner
-        return self.is_call(eqn) and not _is_for_jax_itself(eqn, self.name)
+        owner = eqn if rules is None else rules.owner
+        if not isinstance(owner, JaxprEqn):
+            return owner is self.owner
+        return self.is_call(owner) and not _is_for_jax_itself(owner, self.name)
 
 
 def target_of(function: Any) -> Target:

@@ -73,6 +73,14 @@ def test_traced_settings_sweep_and_impossible_ones_give_nan():
     assert jnp.isnan(noisy(jnp.array([0.5, 0, 1]))).tolist() == [False, True, True]
 
 
+def test_an_array_of_settings_broadcasts():
+    levels = jnp.array([2.0, 4.0])
+    assert jax.value_and_grad(lambda x: analog.reduce_precision(x, levels).sum())(0.3) == (0.75, 2)
+    assert analog.clamp(3.0, high=levels).tolist() == [2, 3]
+    first, second = analog.gaussian_noise(KEY, 0.0, levels) / levels
+    assert first != second
+
+
 def test_each_pseudo_parameter_gets_its_own_noise_and_other_leaves_none():
     used = analog.pseudo_parameters(partial(analog.gaussian_noise, width=1))
     a, b, *rest = jax.jit(lambda key: used([X, X, jnp.int32(3)], key))(KEY)

@@ -105,6 +105,14 @@ def test_jaxs_own_uses_do_not_match(target):
         gk.override(own, {target: times(1)})(X)
 
 
+@pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS.keys())
+def test_reaches_through_forward_mode(target):
+    def f(x):
+        return (jax.vmap(gk.forward_mode(target))(x) + target(x)).sum()
+
+    assert_close(jax.grad(gk.override(f, {target: times(7)}))(X), jnp.full_like(X, 14))
+
+
 def test_other_spellings_match():
     def f(x):
         return (
