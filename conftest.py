@@ -15,8 +15,14 @@ if jax.__version_info__ < (0, 11):  # XLA's older code generator compiles in hal
         f"--xla_cpu_use_fusion_emitters=false {os.environ.get('XLA_FLAGS', '')}"
     )
 jax.config.update("jax_num_cpu_devices", 2)
-jax.config.update("jax_disable_most_optimizations", True)  # tests spend their time compiling
 jax.config.update("jax_default_matmul_precision", "highest")  # GPUs round to fewer bits otherwise
+
+
+@pytest.fixture(autouse=True)
+def _optimise_only_training(request):
+    """Tests spend their time compiling, except those that train a model."""
+    quick = request.node.get_closest_marker("slow") is None
+    jax.config.update("jax_disable_most_optimizations", quick)
 
 
 @pytest.fixture(autouse=True)

@@ -55,7 +55,7 @@ SLOW = {"grad of grad", "vmap of grad", "grad of vmap", "linearize", "grad of ji
 CASES = [
     (mode, 1000 * number + seed)
     for number, mode in enumerate(MODES)
-    for seed in range(SEEDS // 3 if mode in SLOW else 3 * SEEDS if mode == "grad" else SEEDS)
+    for seed in range(-(-SEEDS // 3) if mode in SLOW else 3 * SEEDS if mode == "grad" else SEEDS)
 ]
 
 
