@@ -14,7 +14,7 @@ ROOT = Path(gk.__file__).parent
 LAYERS = [
     {"_jaxpr", "_native"},
     {"rules"},
-    {"recurrence", "sparse", "surrogate"},
+    {"diagnose", "external", "recurrence", "sparse", "surrogate"},
     {"analog", "nn", "train"},
     {"cli"},
 ]
