@@ -2,6 +2,7 @@
 
 from gradkit.sparse._convert import from_bcoo, from_csr, from_dense, from_scipy
 from gradkit.sparse._files import load, save
+from gradkit.sparse._lazy import lazy
 from gradkit.sparse._ops import (
     get_dense_shape,
     get_indices,
@@ -10,10 +11,13 @@ from gradkit.sparse._ops import (
     sparse_to_dense,
 )
 from gradkit.sparse._products import sampled_matmul
+from gradkit.sparse._row_grad import value_and_row_grad
+from gradkit.sparse._rows import RowTensor
 from gradkit.sparse._tensor import DynamicTensor, SparseTensor
 
 __all__ = [
     "DynamicTensor",
+    "RowTensor",
     "SparseTensor",
     "from_bcoo",
     "from_csr",
@@ -22,9 +26,11 @@ __all__ = [
     "get_dense_shape",
     "get_indices",
     "get_values",
+    "lazy",
     "load",
     "make_sparse_tensor",
     "sampled_matmul",
     "save",
     "sparse_to_dense",
+    "value_and_row_grad",
 ]

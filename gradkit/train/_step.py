@@ -11,6 +11,7 @@ from jax import Array
 from jax.tree_util import keystr
 
 from gradkit._jaxpr import same_structure
+from gradkit.sparse._rows import is_rows
 
 
 class State(NamedTuple):
@@ -61,24 +62,34 @@ class TrainStep:
                 state.params
             )
 
-        leaves = jax.tree.leaves_with_path(grads)
+        leaves = jax.tree.leaves_with_path(grads, is_leaf=is_rows)
         self.checked = ("the loss", *(f"the gradient of params{keystr(p)}" for p, _ in leaves))
-        finite = jnp.stack([jnp.isfinite(x).all() for x in (loss, *(g for _, g in leaves))])
+        numbers = [g.values if is_rows(g) else g for _, g in leaves]
+        finite = jnp.stack([jnp.isfinite(x).all() for x in (loss, *numbers)])
         healthy = state.healthy & finite.all()
 
+        def updated() -> tuple[Any, Any]:
+            return self._update(state, grads, loss, lambda params: evaluate(params)[0])
+
+        def kept(new: Any, old: Any) -> Any:
+            return jax.tree.map(lambda a, b: jnp.where(healthy, a, b), new, old)
+
+        if any(is_rows(g) for _, g in leaves):
+            params, opt_state = _updated_by_rows(healthy, updated, state[:2])
+        else:
+            params, opt_state = kept(updated(), state[:2])
+        carry, step = kept((carry, state.step + 1), state[2:4])
+        return State(params, opt_state, carry, step, healthy), Report(loss, finite, aux)
+
+    def _update(
+        self, state: State, grads: Any, loss: Array, value_fn: Callable[[Any], Array]
+    ) -> tuple[Any, Any]:
         # JAX's gradient of a complex parameter is the conjugate of the way uphill.
-        grads = jax.tree.map(jnp.conj, grads)
+        grads = jax.tree.map(lambda g: jnp.conj(g) if jnp.iscomplexobj(g) else g, grads)
         updates, opt_state = optax.with_extra_args_support(self.optimizer).update(
-            grads,
-            state.opt_state,
-            state.params,
-            value=loss,
-            grad=grads,
-            value_fn=lambda params: evaluate(params)[0],
+            grads, state.opt_state, state.params, value=loss, grad=grads, value_fn=value_fn
         )
-        new = (optax.apply_updates(state.params, updates), opt_state, carry, state.step + 1)
-        kept = jax.tree.map(lambda a, b: jnp.where(healthy, a, b), new, state[:4])
-        return State._make((*kept, healthy)), Report(loss, finite, aux)
+        return optax.apply_updates(state.params, updates), opt_state
 
     def _unpack(self, out: Any, old_carry: Any) -> tuple[Array, Any, Any]:
         loss, carry, aux = out, None, None
@@ -104,6 +115,23 @@ class TrainStep:
         return jnp.asarray(loss), carry, aux
 
 
+def _updated_by_rows(healthy: Array, updated: Callable[[], Any], old: Any) -> Any:
+    """Chooses by a branch, since `jnp.where` would read and write every row of every table."""
+
+    def new() -> Any:
+        try:
+            result = updated()
+        except (NotImplementedError, TypeError, ValueError) as error:
+            error.add_note(
+                "The gradients hold a RowTensor, which only gk.sparse.lazy(optimizer) can apply. "
+                "Clipping and weight decay go inside it: lazy(optax.chain(...))."
+            )
+            raise
+        return jax.tree.map(lambda a, b: jnp.asarray(a, b.dtype), result, old)
+
+    return jax.lax.cond(healthy, new, lambda: old)
+
+
 def _pair(out: Any, form: str) -> tuple[Any, Any]:
     if not isinstance(out, (tuple, list)) or len(out) != 2:
         raise TypeError(f"loss_fn must return {form}, but gave {jax.tree.structure(out)}.")
@@ -111,6 +139,10 @@ def _pair(out: Any, form: str) -> tuple[Any, Any]:
 
 
 def _check_like(new: Any, old: Any, what: str, name: str) -> None:
+    # A RowTensor stands for a dense array.
+    new = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype) if is_rows(x) else x, new, is_leaf=is_rows
+    )
     if not same_structure(new, old):
         raise TypeError(
             f"loss_fn returned {what} with the structure {jax.tree.structure(new)}, "

@@ -1,5 +1,6 @@
 """Random sparse matrices, and dense arithmetic to compare with."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -24,3 +25,12 @@ def one_hot(indices, shape):
 
 def dense(indices, values, shape):
     return jnp.tensordot(values, one_hot(indices, shape).astype(values.dtype), 1)
+
+
+def densified(tree):
+    """`tree` with each `RowTensor` made dense."""
+
+    def is_rows(node):
+        return isinstance(node, sparse.RowTensor)
+
+    return jax.tree.map(lambda x: x.todense() if is_rows(x) else x, tree, is_leaf=is_rows)

@@ -6,9 +6,9 @@ import pytest
 from gradkit import _native
 
 
-@pytest.fixture(scope="module", autouse=True, params=["native", "portable"])
+@pytest.fixture(scope="module", params=["native", "portable"])
 def path(request):
-    """Every test here runs on the native kernels and on the portable code."""
+    """Runs a test on the native kernels and on the portable code."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("GRADKIT_NATIVE", "1" if request.param == "native" else "0")
         if request.param == "native":

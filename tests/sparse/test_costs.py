@@ -10,6 +10,8 @@ from gradkit import sparse
 from tests.helpers import assert_close, normal, temp_bytes
 from tests.sparse.cases import KINDS, random_indices
 
+pytestmark = pytest.mark.usefixtures("path")
+
 ROWS, NNZ, WIDTH = 500, 200_000, 64
 RNG = np.random.default_rng(0)
 INDICES, V, X = random_indices(RNG, (ROWS, ROWS), NNZ), normal(RNG, NNZ), normal(RNG, ROWS, WIDTH)

@@ -15,6 +15,8 @@ from gradkit import sparse
 from tests.helpers import assert_close, normal, score
 from tests.sparse.cases import KINDS, dense, one_hot, random_indices
 
+pytestmark = pytest.mark.usefixtures("path")
+
 M, N, K, NNZ = 5, 7, 3, 12
 RNG = np.random.default_rng(0)
 INDICES = random_indices(RNG, (M, N), NNZ)

@@ -1,0 +1,74 @@
+"""Read and write some rows of a table, at a cost that does not depend on its size."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_batching import custom_vmap
+
+from gradkit._jaxpr import alike_on_mesh
+
+
+def take_rows(table: Any, ids: Array) -> Array:
+    """The rows at `ids` (n,), and zeros for padding."""
+    table = jnp.asarray(table)
+    if not table.size:
+        return jnp.zeros((len(ids), *table.shape[1:]), table.dtype)
+    return table.at[ids].get(mode="fill", fill_value=0, **_placed(table, whole=True))
+
+
+def put_rows(table: Any, ids: Array, rows: Array) -> Array:
+    """`table` with `rows` at `ids` (n,), which are distinct but for padding."""
+    table = jnp.asarray(table)
+    rows = rows.astype(table.dtype)
+    if not (table.size and rows.size):
+        return table
+    if table.dtype == jnp.bfloat16 and not _placed(table):
+        return _put_bfloat16(*alike_on_mesh(table, ids, rows))
+    return _scatter(table, ids, rows)
+
+
+def _placed(table: Array, whole: bool = False) -> dict[str, Any]:
+    """JAX asks where the result of indexing an explicitly sharded array is to lie."""
+    sharding = jax.typeof(table).sharding
+    if not any(sharding.spec):
+        return {}
+    return {"out_sharding": sharding.update(spec=jax.P()) if whole else sharding}
+
+
+def _scatter(table: Array, ids: Array, rows: Array) -> Array:
+    return table.at[ids].set(rows, mode="drop", **_placed(table))
+
+
+def _row_by_row(table: Array, ids: Array, rows: Array) -> Array:
+    """XLA's scatter on a CPU converts a whole bfloat16 table to float32 and back."""
+    # Padding writes the first real row again, or failing that the table's own last row.
+    real = ids < len(table)
+    source = jnp.where(real, jnp.arange(len(ids)), real.argmax())
+    ids, rows = ids[source], jnp.where(real.any(), rows[source], table[-1:])
+
+    def put(table: Array, item: Any) -> Any:
+        return lax.dynamic_update_index_in_dim(table, *item, 0), None
+
+    return lax.scan(put, table, (rows, ids))[0]
+
+
+@custom_vmap
+def _by_platform(table: Array, ids: Array, rows: Array) -> Array:
+    return lax.platform_dependent(table, ids, rows, cpu=_row_by_row, default=_scatter)
+
+
+@_by_platform.def_vmap
+def _by_platform_vmap(size: int, batched: list[bool], *args: Array) -> tuple[Array, bool]:
+    return jax.vmap(_scatter, tuple(0 if flag else None for flag in batched))(*args), True
+
+
+@jax.custom_jvp
+def _put_bfloat16(table: Array, ids: Array, rows: Array) -> Array:
+    return _by_platform(table, ids, rows)
+
+
+@_put_bfloat16.defjvp
+def _put_bfloat16_jvp(primals: Any, tangents: Any) -> Any:
+    return jax.jvp(_scatter, primals, tangents)

@@ -1,0 +1,140 @@
+"""Run an optax optimiser on only the rows that have a gradient."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import ShapeDtypeStruct
+from jax.tree_util import keystr
+
+from gradkit._jaxpr import same_structure, tree_like
+from gradkit.sparse._in_place import put_rows, take_rows
+from gradkit.sparse._rows import RowTensor, is_rows, row_tensor
+
+# These keep a gradient for a later step, by when other rows would be in play.
+_DEFERRING = (optax.MultiStepsState, optax.ApplyEvery)
+
+
+def lazy(optimizer: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
+    """An optimiser that takes `RowTensor` gradients, and touches only their rows.
+
+    `optimizer` sees each table, its gradient and its state cut down to the rows that were looked
+    up, with repeats added. The other rows and their state stay as they are. Dense parameters are
+    treated as usual, and the state is `optimizer`'s own. Put a whole `optax.chain` inside.
+
+    Example:
+        >>> import optax
+        >>> table, optimizer = jnp.zeros((3, 1)), gk.sparse.lazy(optax.sgd(0.5))
+        >>> grads = gk.sparse.RowTensor([2, 2], [[1.0], [3.0]], table.shape)
+        >>> updates, state = optimizer.update(grads, optimizer.init(table), table)
+        >>> print(optax.apply_updates(table, updates).tolist())
+        [[0.0], [0.0], [-2.0]]
+    """
+    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        raise TypeError(
+            f"lazy takes an optax optimiser such as optax.adam(1e-3), but got {optimizer!r}."
+        )
+    inner = optax.with_extra_args_support(optimizer)
+
+    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        nodes = jax.tree.leaves(updates, is_leaf=is_rows)
+        if not any(map(is_rows, nodes)):
+            return inner.update(updates, state, params, **extra)
+        grads = jax.tree.map(lambda g: g.coalesce() if is_rows(g) else g, updates, is_leaf=is_rows)
+        tables = list(filter(is_rows, jax.tree.leaves(grads, is_leaf=is_rows)))
+        owners, wholes = _owners(inner, grads, state), jax.tree.leaves(state)
+        places = [None if owner is None else tables[owner].indices for owner in owners]
+        pairs = zip(wholes, places, strict=True)
+        rows = [whole if ids is None else take_rows(whole, ids) for whole, ids in pairs]
+
+        if "grad" in extra:
+            extra["grad"] = _cut(grads, extra["grad"], "grad")
+        if "value_fn" in extra and params is not None:
+            value_fn = extra["value_fn"]
+            extra["value_fn"] = lambda cut, **kw: value_fn(_pasted(grads, params, cut), **kw)
+        changes, new = inner.update(
+            _cut(grads, grads, "updates"),
+            tree_like(state, rows),
+            None if params is None else _cut(grads, params, "params"),
+            **extra,
+        )
+
+        triples = zip(wholes, places, jax.tree.leaves(new), strict=True)
+        written = [x if ids is None else put_rows(whole, ids, x) for whole, ids, x in triples]
+        return jax.tree.map(_as_rows, grads, changes, is_leaf=is_rows), tree_like(new, written)
+
+    return optax.GradientTransformationExtraArgs(inner.init, update)
+
+
+def _cut(grads: Any, tree: Any, name: str) -> Any:
+    """`tree` with each table cut down to the rows of its gradient."""
+
+    def cut(path: Any, grad: Any, whole: Any) -> Any:
+        if not is_rows(grad):
+            return whole
+        if whole.shape != grad.shape:
+            raise ValueError(
+                f"{name}{keystr(path)} has shape {whole.shape}, but its gradient is a RowTensor "
+                f"of shape {grad.shape}."
+            )
+        if is_rows(whole):
+            return (whole if whole is grad else whole.coalesce()).values
+        return take_rows(whole, grad.indices)
+
+    return jax.tree.map_with_path(cut, grads, tree, is_leaf=is_rows)
+
+
+def _pasted(grads: Any, params: Any, cut: Any) -> Any:
+    """Undoes `_cut`."""
+
+    def paste(grad: Any, whole: Any, rows: Any) -> Any:
+        return put_rows(whole, grad.indices, rows) if is_rows(grad) else rows
+
+    return jax.tree.map(paste, grads, params, cut, is_leaf=is_rows)
+
+
+def _as_rows(grad: Any, change: Any) -> Any:
+    return row_tensor(grad.indices, change, grad.shape) if is_rows(grad) else change
+
+
+def _owners(optimizer: Any, grads: Any, state: Any) -> list[int | None]:
+    """For each leaf of `state`, the number of the table whose rows it follows, if any.
+
+    A dense parameter may have a table's shape. So table k is given k + 1 more rows, to see which
+    leaves of a new state grow by as much.
+    """
+    for node in jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, _DEFERRING)):
+        if isinstance(node, _DEFERRING):
+            raise TypeError(
+                f"lazy cannot run an optimiser with a {type(node).__name__}, which would lose the "
+                "rows of earlier steps. To accumulate gradients, add the RowTensors with +."
+            )
+    tables: list[RowTensor] = []
+
+    def longer(grad: Any) -> Any:
+        if not is_rows(grad):
+            return grad
+        tables.append(grad)
+        return ShapeDtypeStruct((grad.shape[0] + len(tables), *grad.shape[1:]), grad.dtype)
+
+    probe = jax.eval_shape(optimizer.init, jax.tree.map(longer, grads, is_leaf=is_rows))
+    if not same_structure(probe, state):
+        raise TypeError(
+            f"For these gradients the optimiser's state must have the structure "
+            f"{jax.tree.structure(probe)}, but it has {jax.tree.structure(state)}."
+        )
+    shapes = [(t.shape, (t.shape[0] + k + 1, *t.shape[1:])) for k, t in enumerate(tables)]
+
+    def owner(path: Any, leaf: Any, grown: Any) -> int | None:
+        pair = jnp.shape(leaf), grown.shape
+        if pair[0] != pair[1] and pair not in shapes:
+            raise ValueError(
+                f"lazy needs a table's state to have the table's shape, but state{keystr(path)} "
+                f"has shape {pair[0]}, and the RowTensors have {[t.shape for t in tables]}. Use "
+                "an optimiser that treats each element alone, with the state that its init gave."
+            )
+        return shapes.index(pair) if pair in shapes else None
+
+    pairs = zip(jax.tree.leaves_with_path(state), jax.tree.leaves(probe), strict=True)
+    return [owner(path, leaf, grown) for (path, leaf), grown in pairs]

@@ -1,0 +1,139 @@
+"""`value_and_row_grad`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import partial_eval as pe
+from jax.tree_util import keystr
+
+from gradkit._jaxpr import traced_call, tree_like
+from gradkit.sparse._row_terms import Terms, Tracker
+from gradkit.sparse._rows import RowTensor, row_tensor
+from gradkit.sparse._tensor import Tensor
+
+
+def value_and_row_grad(
+    fn: Callable[..., Any], tables: Any = None, *, has_aux: bool = False
+) -> Callable[..., Any]:
+    """`jax.value_and_grad`, but the gradient of a table holds only the rows that were looked up.
+
+    A table is an array in `fn`'s first argument that `fn` reads by rows alone: by `table[ids]`,
+    `jnp.take`, `sparse.segment_reduce` or `A @ table`, any number of times. Its gradient is a
+    coalesced `RowTensor`, and all other gradients are dense. `fn` is traced, as under `jit`.
+
+    Args:
+        fn: Returns a scalar.
+        tables: Which parameters are tables, as an optax mask: booleans in the structure of the
+            parameters or a prefix of it, or a function from the parameters to those. By default,
+            all that are looked up.
+        has_aux: Whether `fn` returns `(loss, aux)`.
+
+    Example:
+        >>> def loss(params, ids):
+        ...     return (params["table"][ids] @ params["w"]).sum()
+        >>> params = {"table": jnp.ones((1000, 2)), "w": jnp.array([1.0, 2.0])}
+        >>> _, grads = gk.sparse.value_and_row_grad(loss)(params, jnp.array([7, 3, 7]))
+        >>> print(grads["table"].indices, grads["table"].values.tolist(), grads["w"])
+        [   3    7 1000] [[1.0, 2.0], [2.0, 4.0], [0.0, 0.0]] [3. 3.]
+    """
+    if not callable(fn):
+        raise TypeError(f"value_and_row_grad takes a function, but got {fn!r}.")
+
+    @functools.wraps(fn)
+    def run(params: Any, *args: Any, **kwargs: Any) -> Any:
+        named, leaves = jax.tree.leaves_with_path(params), jax.tree.leaves(params)
+        allowed = _mask(params, tables)
+        sizes = frozenset(jnp.size(x) for x, flag in zip(leaves, allowed, strict=True) if flag)
+
+        def dense() -> Any:
+            out, grads = jax.value_and_grad(fn, has_aux=has_aux)(params, *args, **kwargs)
+            return list(map(jnp.asarray, jax.tree.leaves(grads))), out
+
+        def by_rows() -> Any:
+            program, build = traced_call(dense)
+            outs, found = Tracker(sizes).run(program, [])
+            grads, out = build(outs)
+            chosen = [
+                flag and _is_table(f"params{keystr(path)}", grad, terms, tables is not None)
+                for (path, _), flag, grad, terms in zip(named, allowed, grads, found, strict=False)
+            ]
+            if tables is None and not any(chosen):
+                raise ValueError(
+                    "value_and_row_grad found no table: the function looks up the rows of no array "
+                    f"in its first argument. {_LOOKUPS} For dense gradients use jax.value_and_grad."
+                )
+            pairs = zip(chosen, grads, found, strict=False)
+            return out, tree_like(params, [_rows(g, t) if flag else g for flag, g, t in pairs])
+
+        return _pruned(by_rows)
+
+    return run
+
+
+_LOOKUPS = (
+    "A lookup is table[ids], jnp.take on axis 0, sparse.segment_reduce or A @ table, outside any "
+    "shard_map in the function."
+)
+
+
+def _mask(params: Any, tables: Any) -> list[bool]:
+    """For each leaf, whether it may be a table. A sparse tensor's values never are."""
+    mask = True if tables is None else tables
+    # A mask for an Equinox model can be called, as the model can.
+    if callable(mask) and any(map(callable, jax.tree.leaves(mask))):
+        mask = mask(params)
+
+    def spread(flag: Any, part: Any) -> list[bool]:
+        if flag not in (True, False):
+            raise ValueError(f"it holds {flag!r}")
+        nodes = jax.tree.leaves(part, is_leaf=lambda node: isinstance(node, Tensor))
+        return [
+            bool(flag) and not isinstance(node, Tensor)
+            for node in nodes
+            for _ in jax.tree.leaves(node)
+        ]
+
+    structure: Any
+    flags, structure = jax.tree.flatten(mask)
+    try:
+        pairs = zip(flags, structure.flatten_up_to(params), strict=True)
+        return [each for flag, part in pairs for each in spread(flag, part)]
+    except ValueError as error:
+        raise ValueError(
+            f"tables must be booleans in the structure of the parameters, "
+            f"{jax.tree.structure(params)}, or a prefix of it, but is {mask!r}."
+        ) from error
+
+
+def _is_table(name: str, grad: Any, terms: Terms, required: bool) -> bool:
+    fits = grad.ndim and not terms.dense and all(part.rows == len(grad) for part in terms.parts)
+    if terms.dense and terms.looked_up:
+        raise ValueError(
+            f"{name} of shape {grad.shape} is looked up, but also read as a whole, as a tied "
+            "output layer or a penalty on all of it does, so every row has a gradient. Penalise "
+            "only the looked-up rows, or give it a dense gradient: pass tables, with False for it."
+        )
+    if required and not fits:
+        raise ValueError(
+            f"tables marks {name} of shape {grad.shape}, but the function reads it in another way "
+            f"than by looking up rows. {_LOOKUPS}"
+        )
+    return bool(fits) and (required or terms.looked_up)
+
+
+def _rows(grad: Any, terms: Terms) -> RowTensor:
+    ids = jnp.concatenate([jnp.zeros(0, jnp.int32), *(part.ids for part in terms.parts)])
+    parts = [part.values.reshape(len(part.ids), *grad.shape[1:]) for part in terms.parts]
+    values = jnp.concatenate([jnp.zeros((0, *grad.shape[1:]), grad.dtype), *parts])
+    return row_tensor(ids, values, grad.shape).coalesce()
+
+
+def _pruned(fn: Callable[[], Any]) -> Any:
+    """`fn()`, less what its result does not need. Outside `jit`, nothing else would skip that."""
+    program, build = traced_call(fn)
+    jaxpr, used, _ = pe.dce_jaxpr_consts(program.jaxpr, [True] * len(program.out_avals))
+    consts = [const for const, flag in zip(program.consts, used, strict=True) if flag]
+    return build(jax.core.eval_jaxpr(jaxpr, consts))
