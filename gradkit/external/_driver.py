@@ -1,0 +1,91 @@
+"""An engine on its owner thread."""
+
+import operator
+import weakref
+from typing import Any
+
+import numpy as np
+
+from gradkit.external._calls import called
+from gradkit.external._layout import Layout
+from gradkit.external._threads import Owner
+
+
+def is_factory(engine: Any) -> bool:
+    """Whether `engine` is a class or function that makes an engine, rather than being one."""
+    return isinstance(engine, type) or (callable(engine) and not hasattr(engine, "init"))
+
+
+class Driver:
+    """Builds an engine if need be, learns what it offers, calls it and closes it.
+
+    Attributes:
+        replays: Whether it is a `ReplayEngine`.
+        state, first: The layout and the leaves of its first state, in its own dtypes.
+        obs: The layout of one step's observation, if it declares one.
+        inputs, max_steps: What a `ReplayEngine` declares.
+    """
+
+    def __init__(self, engine: Any, owner: Owner, name: str | None = None) -> None:
+        self.owner = owner
+        self._held: list[Any] = []
+        owner.run(self._open, engine, name)
+        # An engine's destructor belongs on its thread too.
+        weakref.finalize(self, owner.post, self._held.clear).atexit = False
+
+    def _open(self, engine: Any, name: str | None) -> None:
+        if is_factory(engine):
+            label = name or getattr(engine, "__name__", type(engine).__name__)
+            engine = called(f"The engine factory {label!r}", engine)
+        self._held.append(engine)
+        self.name = name or type(engine).__name__
+        self.replays = hasattr(engine, "rollout_vjp") and not hasattr(engine, "step_vjp")
+        self.method = "rollout" if self.replays else "step"
+        self.has_jvp = not self.replays and hasattr(engine, "step_jvp")
+        declared = ["max_steps", "inputs_like"] if self.replays else []
+        needed = ["init", self.method, f"{self.method}_vjp", *declared]
+        if missing := [part for part in needed if not hasattr(engine, part)]:
+            raise TypeError(
+                f"{self.name} is not an engine: it lacks {', '.join(missing)}. An Engine has init, "
+                "step and step_vjp. A ReplayEngine has init, rollout, rollout_vjp, max_steps and "
+                "inputs_like."
+            )
+        first = self.call("init")
+        self.state = Layout.of(first, "state", self.source("init"))
+        self.first: list[np.ndarray] = self.state.read(first, self.source("init"))
+        like = getattr(engine, "obs_like", NotImplemented)
+        self.obs = (
+            None if like is NotImplemented else Layout.of(like, "obs", self.source("obs_like"))
+        )
+        if self.replays:
+            self.inputs = Layout.of(engine.inputs_like, "inputs", self.source("inputs_like"))
+            self.max_steps = self._checked_steps(engine.max_steps)
+
+    def _checked_steps(self, count: Any) -> int:
+        if not hasattr(count, "__index__") or count < 1:
+            raise ValueError(f"{self.source('max_steps')} must be a positive integer: {count!r}.")
+        return operator.index(count)
+
+    def source(self, method: str) -> str:
+        """Names a method in an error."""
+        return f"Engine {self.name}.{method}"
+
+    def check_open(self) -> None:
+        if not self._held:
+            raise RuntimeError(f"The scene of engine {self.name} is closed.")
+
+    def call(self, method: str, *args: Any) -> Any:
+        """Calls a method. The caller is on the owner thread."""
+        self.check_open()
+        return called(self.source(method), getattr(self._held[0], method), *args)
+
+    def close(self) -> None:
+        """Waits for the call in progress, then closes the engine and lets go of it."""
+        self.owner.run(self._close)
+
+    def _close(self) -> None:
+        try:
+            if self._held and hasattr(self._held[0], "close"):
+                self.call("close")
+        finally:
+            self._held.clear()

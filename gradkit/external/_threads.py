@@ -1,0 +1,86 @@
+"""Where host code runs: behind a lock, or on the thread that owns its runtime."""
+
+import threading
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import Any, Protocol, TypeVar
+
+T = TypeVar("T")
+
+
+class Place(Protocol):
+    """Runs one call at a time."""
+
+    def run(self, fn: Callable[..., T], *args: Any) -> T:
+        """Returns `fn(*args)`, or raises what it raises."""
+
+
+class Locked:
+    """Runs calls on whichever thread makes them."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+
+    def run(self, fn: Callable[..., T], *args: Any) -> T:
+        with self._lock:
+            return fn(*args)
+
+
+class Owner:
+    """Runs calls on one thread, which lasts as long as the process.
+
+    Some runtimes abort the process when they are used from a thread other than their first.
+    """
+
+    def __init__(self, runtime: str) -> None:
+        self._jobs: SimpleQueue[tuple[Any, ...]] = SimpleQueue()
+        self._thread = threading.Thread(target=self._serve, name=f"gradkit-{runtime}", daemon=True)
+        self._thread.start()
+
+    def is_current(self) -> bool:
+        """Whether the caller is on this thread."""
+        return threading.get_ident() == self._thread.ident
+
+    def run(self, fn: Callable[..., T], *args: Any) -> T:
+        if self.is_current():
+            return fn(*args)
+        reply: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
+        self._jobs.put((fn, args, reply))
+        result, error = reply.get()
+        if error is not None:
+            raise error
+        return result
+
+    def post(self, fn: Callable[[], Any]) -> None:
+        """Has `fn` run without waiting for it. Safe in a finalizer."""
+        self._jobs.put((fn, (), SimpleQueue()))
+
+    def _serve(self) -> None:
+        while True:
+            _answer(*self._jobs.get())
+
+
+def _answer(fn: Callable[..., Any], args: tuple[Any, ...], reply: SimpleQueue[Any]) -> None:
+    try:
+        reply.put((fn(*args), None))
+    except BaseException as error:
+        reply.put((None, error))
+
+
+_owners: dict[str, Owner] = {}
+_owners_lock = threading.Lock()
+
+
+def owner_of(runtime: str) -> Owner:
+    """The thread for a runtime, started when first asked for."""
+    if not isinstance(runtime, str):
+        raise TypeError(f"runtime must be a name, such as 'default', but is {runtime!r}.")
+    with _owners_lock:
+        if runtime not in _owners:
+            _owners[runtime] = Owner(runtime)
+        return _owners[runtime]
+
+
+def current_owner() -> Owner | None:
+    """The owner whose thread the caller is on, if any."""
+    return next((owner for owner in list(_owners.values()) if owner.is_current()), None)
