@@ -8,6 +8,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from gradkit.sparse._checks import check_size, checked_shape, integers, is_traced, narrowed
+from gradkit.sparse._places import coordinates
 from gradkit.sparse._tensor import DynamicTensor, SparseTensor, Tensor, checked_tensor, in_range
 
 
@@ -16,7 +17,7 @@ def from_dense(array: ArrayLike) -> SparseTensor:
     if is_traced(array):
         raise TypeError(
             "from_dense needs to know where the zeros are, but the array is traced. Find the "
-            "pattern beforehand, then use A.with_values(array[tuple(A.indices.T)])."
+            "pattern beforehand, then use sparse.gather(A, array)."
         )
     if hasattr(array, "nnz") or hasattr(array, "nse"):
         raise TypeError(f"from_dense takes a dense array, but got a {type(array).__name__}.")
@@ -83,7 +84,7 @@ def to_csr(matrix: Tensor) -> tuple[Any, Any, Array]:
     """`matrix.to_csr()`."""
     pattern, bounds = checked_tensor(matrix, "to_csr", 2)._pattern, np.arange(matrix.shape[0] + 1)
     if pattern is None:
-        rows, columns = _padded_indices(matrix).T
+        rows, columns = coordinates(matrix).T
         order = jnp.lexsort((columns, rows))
         return (
             jnp.searchsorted(rows[order], bounds),
@@ -93,12 +94,6 @@ def to_csr(matrix: Tensor) -> tuple[Any, Any, Array]:
     known = slice(None) if pattern.row_major_order is None else pattern.row_major_order
     rows, columns = pattern.indices[known].T
     return np.searchsorted(rows, bounds).astype(np.int32), columns.copy(), matrix.values[known]
-
-
-def _padded_indices(tensor: Tensor) -> Array:
-    """The indices, with each bad entry turned into padding."""
-    indices, padding = narrowed(jnp.asarray(tensor.indices)), np.array([tensor.shape], np.int32)
-    return jnp.where(in_range(indices, tensor.shape)[:, None], indices, padding)
 
 
 def from_scipy(matrix: Any) -> SparseTensor:
@@ -154,5 +149,5 @@ def to_bcoo(tensor: Tensor) -> Any:
     from jax.experimental.sparse import BCOO
 
     static = checked_tensor(tensor, "to_bcoo")._pattern is not None
-    indices = jnp.asarray(tensor.indices) if static else _padded_indices(tensor)
+    indices = jnp.asarray(tensor.indices) if static else coordinates(tensor)
     return BCOO((tensor.values, indices), shape=tensor.shape)

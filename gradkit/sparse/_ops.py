@@ -20,6 +20,7 @@ from gradkit.sparse._checks import (
     narrowed,
 )
 from gradkit.sparse._pattern import Pattern, pattern_of
+from gradkit.sparse._places import checked_scalar
 from gradkit.sparse._tensor import DynamicTensor, SparseTensor, Tensor, checked_tensor, in_range
 
 
@@ -118,12 +119,8 @@ def sparse_to_dense(
     shape = checked_shape(dense_shape)
     rows = checked_indices(indices, shape)
     entries = jnp.asarray(checked_values(values, len(rows)))
-    if jnp.ndim(default):
-        raise ValueError(f"default must be a scalar, but has shape {jnp.shape(default)}.")
-    is_zero = type(default) is int and default == 0  # which must not turn booleans into integers
-    dtype = entries.dtype if is_zero else jnp.result_type(entries, default)
-    rows, entries = unsharded(rows), unsharded(entries)
-    return _to_dense(rows, entries.astype(dtype), jnp.asarray(default, dtype), dense_shape=shape)
+    default, rows, entries = checked_scalar(default, entries), unsharded(rows), unsharded(entries)
+    return _to_dense(rows, entries.astype(default.dtype), default, dense_shape=shape)
 
 
 @op(name="SparseToDense")

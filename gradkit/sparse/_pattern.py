@@ -1,14 +1,18 @@
 """The positions of a tensor's entries, as static data."""
 
 import hashlib
+from collections.abc import Callable, Hashable
 from functools import cached_property
-from typing import Any
-from weakref import WeakValueDictionary
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import jax
 import numpy as np
 
 from gradkit.sparse._checks import Shape
+from gradkit.sparse._sums import on_device
+
+T = TypeVar("T")
 
 
 class Pattern:
@@ -18,6 +22,8 @@ class Pattern:
         indices.flags.writeable = False
         self.indices, self.shape = indices, shape
         self._key = (shape, len(indices), hashlib.sha256(indices.ravel().data).digest())
+        self._derived: dict[Hashable, Any] = {}
+        self._pairs: WeakKeyDictionary[Pattern, dict[Hashable, Any]] = WeakKeyDictionary()
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Pattern) and self._key == other._key
@@ -30,6 +36,19 @@ class Pattern:
 
     def __reduce__(self) -> Any:
         return pattern_of, (self.indices, self.shape)
+
+    def derived(self, key: Hashable, make: Callable[[], T]) -> T:
+        """`make()`, worked out once for each `key` and kept for as long as this pattern is."""
+        if key not in self._derived:
+            self._derived[key] = make()
+        return self._derived[key]
+
+    def derived_with(self, other: "Pattern", make: Callable[["Pattern", "Pattern"], T]) -> T:
+        """`make(self, other)`, worked out once and kept for as long as both patterns are."""
+        known = self._pairs.setdefault(other, {})
+        if make not in known:
+            known[make] = make(self, other)
+        return known[make]
 
     @cached_property
     def transposed(self) -> "Pattern":
@@ -53,8 +72,7 @@ class Pattern:
         order = self.row_major_order
         rows, columns = (self.indices if order is None else self.indices[order]).T
         parts = (rows, columns, np.zeros(0, np.int32) if order is None else order)
-        with jax.core.eval_context():  # these outlive whatever is being traced
-            return tuple(jax.device_put(np.ascontiguousarray(part[None])) for part in parts)
+        return tuple(on_device(part[None]) for part in parts)
 
 
 _in_use: WeakValueDictionary[Any, Pattern] = WeakValueDictionary()

@@ -43,6 +43,11 @@ class Entries(NamedTuple):
         row, column, place = pattern.sorted_entries
         return cls(row, column, place, pattern.shape, pattern)
 
+    @classmethod
+    def traced(cls, row: Array, column: Array, shape: Shape) -> "Entries":
+        """The entries at int32 `row` and `column` (nnz,), less those out of range."""
+        return cls(row[None], column[None], jnp.zeros((1, 0), jnp.int32), shape, None)
+
     @property
     def transposed(self) -> "Entries":
         """The same entries, with rows and columns swapped."""

@@ -11,13 +11,16 @@ from gradkit.rules import op
 from gradkit.rules._op import transposes_jvp
 from gradkit.sparse._checks import narrowed
 from gradkit.sparse._fused import product_tangent
+from gradkit.sparse._places import dense_operand
 from gradkit.sparse._primitives import Entries, product, sample
+from gradkit.sparse._rearrange import permuted
+from gradkit.sparse._sums import summing_dtype
 from gradkit.sparse._tensor import Tensor, checked_tensor
 
 
 def sparse_times_dense(matrix: Tensor, x: ArrayLike) -> Array:
     """`matrix @ x`, for x of shape (n,), (n, k) or (..., n, k)."""
-    shape, x = checked_tensor(matrix, "A @ x", 2).shape, _dense(x, "A @ x")
+    shape, x = checked_tensor(matrix, "A @ x", 2).shape, dense_operand(x, "A @ x")
     if not x.ndim or x.shape[max(x.ndim - 2, 0)] != shape[1]:
         raise ValueError(
             f"A @ x: A has shape {shape}, so x must be ({shape[1]},) or (..., {shape[1]}, k), "
@@ -28,12 +31,12 @@ def sparse_times_dense(matrix: Tensor, x: ArrayLike) -> Array:
 
 def dense_times_sparse(x: ArrayLike, matrix: Tensor) -> Array:
     """`x @ matrix`, for x of shape (..., m)."""
-    shape, x = checked_tensor(matrix, "x @ A", 2).shape, _dense(x, "x @ A")
+    shape, x = checked_tensor(matrix, "x @ A", 2).shape, dense_operand(x, "x @ A")
     if x.shape[-1:] != shape[:1]:
         raise ValueError(
             f"x @ A: A has shape {shape}, so x must be (..., {shape[0]}), but has shape {x.shape}."
         )
-    return _along(matrix.T, x, x.ndim - 1)
+    return _along(permuted(matrix), x, x.ndim - 1)
 
 
 def _along(matrix: Tensor, x: Array, axis: int) -> Array:
@@ -55,7 +58,7 @@ def _matmul(matrix: Tensor, x: Array) -> Array:
 
 @_matmul.def_bprop
 def _matmul_bprop(matrix: Tensor, x: Array, out: Array, dout: Array) -> Any:
-    return matrix.with_values(_sampled(matrix, dout, x.T)), _matmul(matrix.T, dout)
+    return matrix.with_values(_sampled(matrix, dout, x.T)), _matmul(permuted(matrix), dout)
 
 
 @_matmul.def_jvp
@@ -86,7 +89,7 @@ def sampled_matmul(matrix: Tensor, x: ArrayLike, y: ArrayLike) -> Any:
         [10. 22.]
     """
     m, n = checked_tensor(matrix, "sampled_matmul", 2).shape
-    x, y = _dense(x, "sampled_matmul"), _dense(y, "sampled_matmul")
+    x, y = dense_operand(x, "sampled_matmul"), dense_operand(y, "sampled_matmul")
     if (x.shape, y.shape) == ((m,), (n,)):
         x, y = x[:, None], y[None]
     if x.ndim != 2 or (len(x), *y.shape) != (m, x.shape[1], n):
@@ -110,7 +113,7 @@ def _sampled(matrix: Tensor, x: Array, y: Array) -> Array:
 @_sampled.def_bprop
 def _sampled_bprop(matrix: Tensor, x: Array, y: Array, out: Array, dout: Array) -> Any:
     weights = matrix.with_values(dout)
-    return None, _matmul(weights, y.T), _matmul(weights.T, x).T
+    return None, _matmul(weights, y.T), _matmul(permuted(weights), x).T
 
 
 @_sampled.def_jvp
@@ -125,19 +128,8 @@ def _entries(matrix: Tensor) -> Entries:
     if matrix._pattern is not None:
         return Entries.of(matrix._pattern)
     rows, columns = narrowed(matrix.indices).T
-    return Entries(rows[None], columns[None], jnp.zeros((1, 0), jnp.int32), matrix.shape, None)
-
-
-def _dense(x: Any, user: str) -> Array:
-    if isinstance(x, Tensor) or hasattr(x, "nnz") or hasattr(x, "nse"):
-        raise TypeError(f"{user} takes one sparse operand, but got a {type(x).__name__} as well.")
-    return jnp.asarray(x)
+    return Entries.traced(rows, columns, matrix.shape)
 
 
 def _in_working_dtype(dtype: Any, *arrays: Array) -> list[Array]:
-    """Sums of narrow floats would stall, and booleans cannot be summed at all."""
-    if dtype == jnp.bool_:
-        dtype = jnp.int32
-    elif jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4:
-        dtype = jnp.float32
-    return [array.astype(dtype) for array in arrays]
+    return [array.astype(summing_dtype(dtype)) for array in arrays]

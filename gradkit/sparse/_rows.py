@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from gradkit._jaxpr import unsharded
 from gradkit.sparse._checks import Shape, checked_shape, integers, is_traced, narrowed
 from gradkit.sparse._in_place import put_rows, take_rows
-from gradkit.sparse._sums import distinct, masked, scatter_sum
+from gradkit.sparse._sums import distinct, masked, spread
 
 
 def _not_a_key(*_: Any) -> Any:
@@ -101,13 +101,14 @@ class RowTensor:
 
     def todense(self) -> Array:
         """The dense array."""
-        return scatter_sum(*self._parts(), self._shape[0])
+        ids, values = self._parts()
+        return spread(values, ids, self._shape[:1])
 
     def coalesce(self) -> "RowTensor":
         """The same array with each row once, in order, and then padding that is zero."""
         (ids, values), rows = self._parts(), self._shape[0]
         kept, slots = distinct(ids[:, None], (rows,), min(len(ids), rows))
-        return row_tensor(kept[:, 0], scatter_sum(slots, values, len(kept)), self._shape)
+        return row_tensor(kept[:, 0], spread(values, slots, (len(kept),)), self._shape)
 
     def _parts(self) -> tuple[Array, Array]:
         if self._values.ndim != len(self._shape):

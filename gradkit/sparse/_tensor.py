@@ -1,6 +1,7 @@
 """The two kinds of sparse tensor. Their methods hand over to the modules that do the work."""
 
 import copy
+from collections.abc import Sequence
 from typing import Any, Self
 
 import jax
@@ -65,14 +66,39 @@ class Tensor:
     @property
     def T(self) -> Self:
         """The tensor with its axes reversed. The values keep their order."""
-        other = copy.copy(self)
-        other._shape = self._shape[::-1]
-        if self._pattern is None:
-            other._indices = self._indices[..., ::-1]
-        else:
-            other._pattern = self._pattern.transposed
-            other._indices = other._pattern.indices
-        return other
+        return self.transpose()
+
+    def transpose(self, axes: Sequence[int] | None = None) -> Self:
+        """The tensor with its axes in this order, by default reversed. The values keep theirs."""
+        from gradkit.sparse._rearrange import transpose
+
+        return transpose(self, axes)
+
+    def reorder(self) -> Self:
+        """The same entries in row-major order. Repeats stay, and padding comes last."""
+        from gradkit.sparse._rearrange import reorder
+
+        return reorder(self)
+
+    def coalesce(self) -> Self:
+        """The same array with its entries in row-major order and its repeats added.
+
+        Zeros stay. A `DynamicTensor` keeps its count, with more padding at the end.
+
+        Example:
+            >>> A = gk.sparse.make_sparse_tensor([[2], [0], [2]], [1, 2, 3], (3,)).coalesce()
+            >>> print(A.indices.tolist(), A.values)
+            [[0], [2]] [2 4]
+        """
+        from gradkit.sparse._rearrange import coalesce
+
+        return coalesce(self)
+
+    def sum(self, axis: int | Sequence[int] | None = None, *, keepdims: bool = False) -> Array:
+        """The dense sum over one axis or several, by default all."""
+        from gradkit.sparse._reductions import sum_along
+
+        return sum_along(self, axis, keepdims)
 
     def with_values(self, values: ArrayLike) -> Self:
         """A tensor with these (nnz,) values at the same positions."""
@@ -107,10 +133,57 @@ class Tensor:
 
         return to_bcoo(self)
 
-    def __matmul__(self, x: ArrayLike) -> Array:
-        from gradkit.sparse._products import sparse_times_dense
+    def __getitem__(self, key: Any) -> Any:
+        from gradkit.sparse._slicing import sliced
 
-        return sparse_times_dense(self, x)
+        return sliced(self, key)
+
+    def __neg__(self) -> Self:
+        checked_tensor(self, "-A")
+        return self.with_values(-self._values)
+
+    def __add__(self, other: Any) -> Any:
+        return self._plus(other, "+")
+
+    def __radd__(self, other: Any) -> Any:
+        return self._plus(other, "+", reflected=True)
+
+    def __sub__(self, other: Any) -> Any:
+        return self._plus(other, "-")
+
+    def __rsub__(self, other: Any) -> Any:
+        return self._plus(other, "-", reflected=True)
+
+    def _plus(self, other: Any, symbol: str, reflected: bool = False) -> Any:
+        from gradkit.sparse._broadcast import plus_dense
+        from gradkit.sparse._pairs import plus_sparse
+
+        if isinstance(other, Tensor):
+            return plus_sparse(self, other, symbol)
+        if type(other) is int and other == 0:  # where the built-in `sum` starts
+            return -self if reflected and symbol == "-" else self
+        return plus_dense(self, other, symbol, reflected)
+
+    def __mul__(self, other: Any) -> Any:
+        from gradkit.sparse._broadcast import times_dense
+        from gradkit.sparse._pairs import times_sparse
+
+        return times_sparse(self, other) if isinstance(other, Tensor) else times_dense(self, other)
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, x: ArrayLike) -> Self:
+        from gradkit.sparse._broadcast import over_dense
+
+        return over_dense(self, x)
+
+    def __matmul__(self, other: Any) -> Any:
+        from gradkit.sparse._products import sparse_times_dense
+        from gradkit.sparse._sparse_product import sparse_times_sparse
+
+        if isinstance(other, Tensor):
+            return sparse_times_sparse(self, other)
+        return sparse_times_dense(self, other)
 
     def __rmatmul__(self, x: ArrayLike) -> Array:
         from gradkit.sparse._products import dense_times_sparse

@@ -28,9 +28,13 @@ def dense(indices, values, shape):
 
 
 def densified(tree):
-    """`tree` with each `RowTensor` made dense."""
+    """`tree` with each of its tensors made dense."""
 
-    def is_rows(node):
-        return isinstance(node, sparse.RowTensor)
+    def is_sparse(node):
+        return hasattr(node, "todense")
 
-    return jax.tree.map(lambda x: x.todense() if is_rows(x) else x, tree, is_leaf=is_rows)
+    return jax.tree.map(lambda x: x.todense() if is_sparse(x) else x, tree, is_leaf=is_sparse)
+
+
+def x64():
+    return jax.enable_x64() if hasattr(jax, "enable_x64") else jax.experimental.enable_x64()

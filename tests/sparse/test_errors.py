@@ -45,6 +45,10 @@ def broken_csr():
     return matrix
 
 
+def dynamic(a):
+    return sparse.DynamicTensor(a.indices, a.values, a.shape)
+
+
 MISUSES = {
     r"\(2, 3\), so x must be \(3,\).*\(2, 3\)": lambda a: a @ jnp.ones((2, 3)),
     r"x must be \(..., 2\).*\(3,\)": lambda a: jnp.ones(3) @ a,
@@ -68,10 +72,40 @@ MISUSES = {
     "is -1, which is negative": lambda a: sparse.from_csr([0, 1], [-1], [1], (1, 2)),
     "is 7, which": lambda a: jax.jit(lambda p: sparse.from_csr(p, [7], [1], (1, 2)))([0, 1]),
     "indptr must not decrease": lambda a: sparse.from_scipy(broken_csr()),
+    r"A \+ B.*\(2, 3\).*\(3, 2\)": lambda a: a + a.T,
+    r"A \* B.*\(2, 3\).*\(3, 2\)": lambda a: a * a.T,
+    r"A @ B.*\(2, 3\), so B must have 3 rows.*\(2, 3\)": lambda a: a @ a,
+    "both patterns to be known.*DynamicTensor": lambda a: a @ dynamic(a).T,
+    r"x - A: x has shape \(3, 2\).*\(2, 3\)": lambda a: np.ones((3, 2)) - a,
+    r"\(2,\).*\(2, 3\).*x\[:, None\]": lambda a: a / a.sum(1),
+    r"gather.*\(1, 2, 3\).*\(2, 3\)": lambda a: sparse.gather(a, jnp.ones((1, 2, 3))),
+    "divide by B's zeros": lambda a: a / a,
+    "coo_array. Convert it": lambda a: a + a.to_scipy(),
+    "array of numbers, but got None": lambda a: a * None,
+    r"axis 2 is out of range for the shape \(2, 3\)": lambda a: a.sum(2),
+    "twice": lambda a: a.sum((1, -1)),
+    "axis must be an integer": lambda a: sparse.softmax(a, None),
+    "one axis": lambda a: sparse.softmax(a, (0, 1)),
+    "real values": lambda a: sparse.softmax(a * 1j),
+    "name each axis": lambda a: a.transpose([1]),
+    "Index 3 is out of range for axis 1": lambda a: a[:, [0, 3]],
+    "Index -3 is out of range for axis 0": lambda a: a[-3],
+    "too many parts": lambda a: a[0, 0, 0],
+    "new axis": lambda a: a[None],
+    r"A\[rows\]\[:, columns\]": lambda a: a[[0], [1]],
+    r"2 booleans, but got bool of shape \(3,\)": lambda a: a[np.ones(3, bool)],
+    "but got float64": lambda a: a[0.5],
+    "axis 0 is traced": lambda a: jax.jit(lambda i: a[i:])(0),
+    "needs a column": lambda a: sparse.fill_empty_rows(a[:, :0]),
+    r"indices\[1\] is 2.*2 rows": lambda a: sparse.segment_reduce(jnp.ones(2), [0, 2], [0, 0]),
+    r"segment_ids\[0\] is -1": lambda a: sparse.segment_reduce(jnp.ones(2), [0], [-1]),
+    r"\(2,\), \(1,\) and \(2,\)": lambda a: sparse.segment_reduce(jnp.ones(2), [0], [0, 0]),
+    "mode must be": lambda a: sparse.segment_reduce(jnp.ones(2), [0], [0], mode="max"),
+    "Pass num_segments": lambda a: jax.jit(sparse.segment_reduce)(jnp.ones(2), [0], [0]),
 }
 
 
 @pytest.mark.parametrize("message", MISUSES)
 def test_misuse(message):
-    with pytest.raises((TypeError, ValueError), match=message):
+    with pytest.raises((IndexError, TypeError, ValueError), match=message):
         MISUSES[message](sparse.make_sparse_tensor([[0, 1]], [1.0], (2, 3)))

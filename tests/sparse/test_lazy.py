@@ -127,7 +127,7 @@ UNFIT = {
 
 @pytest.mark.parametrize("optimizer", UNFIT.values(), ids=UNFIT.keys())
 def test_what_cannot_take_rows_is_loud(optimizer):
-    with pytest.raises((NotImplementedError, TypeError, ValueError), match="RowTensor|lazy"):
+    with pytest.raises((NotImplementedError, TypeError, ValueError), match=r"RowTensor|lazy"):
         train(optimizer)
 
 

@@ -47,6 +47,7 @@ LOOKUPS = {
     "gk.scan, truncated": partial(recurrent, partial(gk.scan, truncate=1)),
     "nested loops": lambda t, i: lax.map(lambda row: lax.map(lambda k: t[k] ** 2, row), i),
     "cond": lambda t, i: lax.cond(i[0, 0] > 5, lambda: t[i[0]], lambda: t[i[1]]),
+    "segments": lambda t, i: sparse.segment_reduce(t, i[0], i[1] % 2, 3, mode="mean"),
     "a fixed bag": lambda t, i: bag(sparse.SparseTensor, t, [[1, 5], [0, 9], [0, 5]]),
     "a traced bag": lambda t, i: bag(sparse.DynamicTensor, t, jnp.stack([i[1] % 3, i[0]], 1)),
 }
@@ -150,7 +151,7 @@ def test_choosing_the_tables():
     choose = sparse.value_and_row_grad(loss, lambda p: {name: name != "tied" for name in p})
     grads = jax.jit(choose)(params)[1]
     assert [len(grads["items"][0].values), len(grads["unused"].values)] == [6, 0]
-    assert_close(densified(grads), jax.jit(jax.grad(loss))(params))
+    assert_close(densified(grads), densified(jax.jit(jax.grad(loss))(params)))
     with pytest.raises(ValueError, match="booleans in the structure"):
         sparse.value_and_row_grad(loss, ["items"])(params)
     with pytest.raises(ValueError, match="found no table"):

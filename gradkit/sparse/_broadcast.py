@@ -1,0 +1,148 @@
+"""Elementwise arithmetic of a tensor and a dense array that broadcasts to its shape."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from gradkit._jaxpr import unsharded
+from gradkit.rules import op
+from gradkit.rules._op import transposes_jvp
+from gradkit.sparse._linear import bilinear_op, linear_op
+from gradkit.sparse._places import (
+    cast,
+    dense_operand,
+    is_real,
+    operand,
+    picked,
+    summed,
+    without_padding,
+)
+from gradkit.sparse._sums import wide
+from gradkit.sparse._tensor import Tensor
+
+
+def gather(tensor: Tensor, x: ArrayLike) -> Any:
+    """The elements of `x` at the tensor's positions, as a tensor on its pattern.
+
+    The tensor's values play no part. Each repeat of a position gets the whole element.
+
+    Args:
+        tensor: Sparse, of any rank.
+        x: Broadcasts to the tensor's shape, but is never expanded to it.
+
+    Example:
+        >>> A = gk.sparse.make_sparse_tensor([[0, 1], [1, 0], [1, 2]], jnp.ones(3), (2, 3))
+        >>> print(gk.sparse.gather(A, jnp.array([[5.0], [7.0]])).values)
+        [5. 7. 7.]
+    """
+    tensor, x = _operands(tensor, x, "gather(A, x)")
+    # Zeros keep a batch or a tangent of the unused values from reaching the op.
+    return tensor.with_values(_gather(tensor.with_values(jnp.zeros(tensor.nnz, bool)), x))
+
+
+@linear_op("sparse.gather")
+def _gather(tensor: Tensor, x: Array) -> Array:
+    """The elements of a dense array at a sparse tensor's positions."""
+    return picked(tensor, x)
+
+
+@_gather.def_bprop
+def _gather_bprop(tensor: Tensor, x: Array, out: Array, dout: Array) -> Any:
+    return None, summed(tensor, dout, x.shape)
+
+
+def plus_dense(tensor: Tensor, x: ArrayLike, symbol: str, reflected: bool = False) -> Array:
+    """`tensor + x` or `tensor - x`; if `reflected`, with `x` on the left."""
+    tensor, x = _promoted(*_operands(tensor, x, f"x {symbol} A" if reflected else f"A {symbol} x"))
+    if symbol == "-":
+        tensor, x = (-tensor, x) if reflected else (tensor, -x)
+    return _add_dense(tensor, x)
+
+
+@linear_op("sparse.add_dense")
+def _add_dense(tensor: Tensor, x: Array) -> Array:
+    """The dense sum of a sparse tensor and a dense array."""
+    total = summed(tensor, wide(tensor.values), tensor.shape)
+    return (total + jnp.broadcast_to(wide(x), tensor.shape)).astype(x.dtype)
+
+
+@_add_dense.def_bprop
+def _add_dense_bprop(tensor: Tensor, x: Array, out: Array, dout: Array) -> Any:
+    sizes = (1,) * (dout.ndim - x.ndim) + x.shape
+    dx = wide(dout).sum([axis for axis, size in enumerate(sizes) if size == 1])
+    return tensor.with_values(picked(tensor, dout)), dx.reshape(x.shape).astype(x.dtype)
+
+
+def times_dense(tensor: Tensor, x: ArrayLike) -> Any:
+    """`tensor * x`."""
+    tensor, x = _promoted(*_operands(tensor, x, "A * x"))
+    return tensor.with_values(_multiply(tensor, x))
+
+
+@bilinear_op("sparse.multiply")
+def _multiply(tensor: Tensor, x: Array) -> Array:
+    """A sparse tensor's values, each times a dense array's element at its position."""
+    return without_padding(tensor, without_padding(tensor, tensor.values) * picked(tensor, x))
+
+
+@_multiply.def_bprop
+def _multiply_bprop(tensor: Tensor, x: Array, out: Array, dout: Array) -> Any:
+    d_values = _multiply(tensor.with_values(dout), x)
+    return tensor.with_values(d_values), summed(tensor, dout * tensor.values, x.shape)
+
+
+def over_dense(tensor: Tensor, x: ArrayLike) -> Any:
+    """`tensor / x`."""
+    if isinstance(x, Tensor):
+        raise TypeError(
+            "A / B would divide by B's zeros. For tensors on one pattern, use "
+            "A.with_values(A.values / B.values)."
+        )
+    tensor, x = _promoted(*_operands(tensor, x, "A / x"), 1.0)
+    return tensor.with_values(_divide(tensor, x))
+
+
+@transposes_jvp
+@op(name="sparse.divide")
+def _divide(tensor: Tensor, x: Array) -> Array:
+    """A sparse tensor's values, each over a dense array's element at its position."""
+    return _over(tensor, tensor.values, x)
+
+
+@_divide.def_bprop
+def _divide_bprop(tensor: Tensor, x: Array, out: Array, dout: Array) -> Any:
+    d_values = _over(tensor, dout, x)
+    return tensor.with_values(d_values), summed(tensor, -d_values * out, x.shape)
+
+
+@_divide.def_jvp
+def _divide_jvp(inputs: Any, tangents: Any, out: Array) -> Array:
+    (tensor, x), d_values, dx = inputs, tangents[0].values, tangents[1]
+    if dx is not None:
+        change = out * picked(tensor, dx)
+        d_values = -change if d_values is None else d_values - change
+    return _over(tensor, d_values, x)
+
+
+def _over(tensor: Tensor, values: Array, x: Array) -> Array:
+    divisors = jnp.where(is_real(tensor), picked(tensor, x), 1)
+    return without_padding(tensor, without_padding(tensor, values) / divisors)
+
+
+def _operands(tensor: Tensor, x: Any, user: str) -> tuple[Tensor, Array]:
+    tensor, x = operand(tensor, user), unsharded(dense_operand(x, user))
+    pairs = zip(x.shape[::-1], tensor.shape[::-1], strict=False)
+    if x.ndim > tensor.ndim or any(size not in (1, whole) for size, whole in pairs):
+        column = tensor.ndim == 2 and x.shape == tensor.shape[:1]
+        raise ValueError(
+            f"{user}: x has shape {x.shape}, which does not broadcast to A's shape {tensor.shape}."
+            f"{' For one number per row, use x[:, None].' if column else ''}"
+        )
+    return tensor, x
+
+
+def _promoted(tensor: Tensor, x: Array, *others: float) -> tuple[Tensor, Array]:
+    dtype = jnp.result_type(tensor.values, x, *others)
+    return cast(tensor, dtype), x.astype(dtype)

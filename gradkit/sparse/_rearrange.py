@@ -1,0 +1,191 @@
+"""Ops that move a tensor's entries, each beside its rules."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from gradkit.sparse._checks import check_size
+from gradkit.sparse._linear import linear_op
+from gradkit.sparse._pattern import Pattern, pattern_of
+from gradkit.sparse._places import (
+    cast,
+    checked_axes,
+    checked_scalar,
+    coordinates,
+    is_real,
+    operand,
+    tensor_at,
+)
+from gradkit.sparse._sums import (
+    distinct,
+    distinct_known,
+    known_order,
+    on_device,
+    row_major_order,
+    spread,
+    take,
+    wide,
+)
+from gradkit.sparse._tensor import Tensor
+
+
+def transpose(tensor: Tensor, axes: Any) -> Any:
+    """`tensor.transpose(axes)`. It also takes a stack of tensors, or one whose leaf is a label."""
+    given = range(tensor.ndim)[::-1] if axes is None else axes
+    order = checked_axes(given, tensor.shape, "A.transpose")
+    if len(order) != tensor.ndim:
+        raise ValueError(f"A.transpose: {axes} must name each axis of the shape {tensor.shape}.")
+    moved = permuted(tensor, order)
+    if isinstance(tensor.values, jax.Array):
+        moved._values = _transpose(tensor, axes=order)
+    return moved
+
+
+def permuted(tensor: Tensor, axes: tuple[int, ...] = (1, 0)) -> Any:
+    """The tensor with its axes in this order, by way of no op."""
+    shape, pattern = tuple(tensor.shape[k] for k in axes), tensor._pattern
+    if pattern is None:
+        parts = [tensor.indices[..., k : k + 1] for k in axes]
+        return tensor_at(jnp.concatenate(parts or [tensor.indices], -1), tensor.values, shape)
+    if axes == tuple(range(tensor.ndim))[::-1]:
+        return tensor_at(pattern.transposed, tensor.values, shape)
+    other = pattern.derived(("axes", axes), lambda: pattern_of(pattern.indices[:, axes], shape))
+    return tensor_at(other, tensor.values, shape)
+
+
+@linear_op("sparse.transpose")
+def _transpose(tensor: Tensor, *, axes: tuple[int, ...]) -> Array:
+    """The values of a sparse tensor whose axes are permuted. They keep their order."""
+    return tensor.values
+
+
+@_transpose.def_bprop
+def _transpose_bprop(tensor: Tensor, out: Array, dout: Array, *, axes: tuple[int, ...]) -> Any:
+    return (tensor.with_values(dout),)
+
+
+def coalesce(tensor: Tensor) -> Any:
+    """`tensor.coalesce()`."""
+    tensor = operand(tensor, "A.coalesce")
+    if (pattern := tensor._pattern) is None:
+        positions, slots = distinct(coordinates(tensor), tensor.shape, nnz := tensor.nnz)
+    else:
+        positions, slots = pattern.derived("coalesce", lambda: _coalesced(pattern))
+        nnz = len(positions.indices)
+    return tensor_at(positions, _coalesce(tensor, slots, nnz=nnz), tensor.shape)
+
+
+def _coalesced(pattern: Pattern) -> tuple[Any, Array]:
+    indices, slots = distinct_known(pattern.indices, pattern.shape)
+    return pattern_of(indices, pattern.shape), on_device(slots)
+
+
+@linear_op("sparse.coalesce")
+def _coalesce(tensor: Tensor, slots: Array, *, nnz: int) -> Array:
+    """The values of a sparse tensor, sorted and with repeats merged."""
+    return spread(tensor.values, slots, (nnz,))
+
+
+@_coalesce.def_bprop
+def _coalesce_bprop(tensor: Tensor, slots: Array, out: Array, dout: Array, *, nnz: int) -> Any:
+    return tensor.with_values(take(dout, slots)), None
+
+
+def reorder(tensor: Tensor) -> Any:
+    """`tensor.reorder()`."""
+    tensor = operand(tensor, "A.reorder")
+    if (pattern := tensor._pattern) is None:
+        order = row_major_order(indices := coordinates(tensor))
+        positions, sources = take(indices, order), take(numbered(is_real(tensor)), order)
+    else:
+        positions, sources = pattern.derived("reorder", lambda: _reordered(pattern))
+    return tensor_at(positions, _reorder(tensor, sources), tensor.shape)
+
+
+def _reordered(pattern: Pattern) -> tuple[Any, Array]:
+    order = known_order(pattern.indices, pattern.shape)
+    return pattern_of(pattern.indices[order], pattern.shape), on_device(order)
+
+
+def numbered(keep: Array) -> Array:
+    """(n,): each entry's own number where `keep` is True, and elsewhere one that is no source."""
+    return jnp.where(keep, jnp.arange(len(keep), dtype=jnp.int32), -1)
+
+
+def selected(tensor: Tensor, sources: Array) -> Array:
+    """The values that `sources` number. One may be taken often, so its gradient is a sum."""
+    return take(wide(tensor.values), sources).astype(tensor.dtype)
+
+
+def selected_bprop(tensor: Tensor, sources: Array, out: Array, dout: Array) -> Any:
+    """The transpose of `selected`."""
+    return tensor.with_values(spread(dout, sources, (tensor.nnz,))), None
+
+
+@linear_op("sparse.reorder")
+def _reorder(tensor: Tensor, sources: Array) -> Array:
+    """The values of a sparse tensor in row-major order."""
+    return selected(tensor, sources)
+
+
+_reorder.def_bprop(selected_bprop)
+
+
+def fill_empty_rows(matrix: Tensor, default: ArrayLike = 0) -> Any:
+    """The matrix with the scalar `default` stored in column 0 of each row that has no entry.
+
+    The result is sorted by row, and a row's entries keep their order. The values and `default`
+    both get gradients. A `DynamicTensor` grows by one entry, or padding, for each row.
+
+    Example:
+        >>> A = gk.sparse.make_sparse_tensor([[1, 1]], [5], (2, 2))
+        >>> print(gk.sparse.fill_empty_rows(A, -1).todense().tolist())
+        [[-1, 0], [0, 5]]
+    """
+    matrix = operand(matrix, "fill_empty_rows", 2)
+    default, (rows, columns) = checked_scalar(default, matrix.values), matrix.shape
+    if rows and not columns:
+        raise ValueError(f"fill_empty_rows needs a column to fill, but got shape {matrix.shape}.")
+    check_size(matrix.nnz + rows, "fill_empty_rows: the number of entries and rows is")
+    if (pattern := matrix._pattern) is None:
+        positions, sources = _filled_traced(matrix)
+    else:
+        positions, sources = pattern.derived("fill", lambda: _filled(pattern))
+    values = _fill(cast(matrix, default.dtype), default, sources)
+    return tensor_at(positions, values, matrix.shape)
+
+
+def _filled(pattern: Pattern) -> tuple[Any, Array]:
+    empty = np.flatnonzero(np.bincount(pattern.indices[:, 0], minlength=pattern.shape[0]) == 0)
+    indices = np.concatenate([pattern.indices, np.pad(empty[:, None], ((0, 0), (0, 1)))])
+    order = np.argsort(indices[:, 0], kind="stable")
+    filled = pattern_of(indices[order].astype(np.int32), pattern.shape)
+    return filled, on_device(np.minimum(order, len(pattern.indices)))
+
+
+def _filled_traced(matrix: Tensor) -> tuple[Any, Array]:
+    own, (rows, columns) = coordinates(matrix), matrix.shape
+    empty = ~spread(jnp.ones(matrix.nnz, bool), own[:, 0], (rows,))
+    new = [jnp.where(empty, jnp.arange(rows), rows), jnp.where(empty, 0, columns)]
+    indices = jnp.concatenate([own, jnp.stack(new, 1).astype(jnp.int32)])
+    sources = [numbered(is_real(matrix)), jnp.where(empty, matrix.nnz, -1).astype(jnp.int32)]
+    order = row_major_order(indices[:, :1])
+    return take(indices, order), take(jnp.concatenate(sources), order)
+
+
+@linear_op("sparse.fill_empty_rows")
+def _fill(matrix: Tensor, default: Array, sources: Array) -> Array:
+    """The values of a sparse matrix, with a default for each empty row."""
+    return jnp.where(sources == matrix.nnz, wide(default), selected(matrix, sources)).astype(
+        default.dtype
+    )
+
+
+@_fill.def_bprop
+def _fill_bprop(matrix: Tensor, default: Array, sources: Array, out: Array, dout: Array) -> Any:
+    d_default = jnp.where(sources == matrix.nnz, wide(dout), 0).sum().astype(dout.dtype)
+    return selected_bprop(matrix, sources, out, dout)[0], d_default, None

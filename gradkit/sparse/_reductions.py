@@ -1,0 +1,94 @@
+"""Sums and softmax along an axis of a tensor, each beside its rules."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from gradkit.rules import op
+from gradkit.rules._op import transposes_jvp
+from gradkit.sparse._checks import Shape
+from gradkit.sparse._linear import linear_op
+from gradkit.sparse._places import (
+    Lines,
+    cast,
+    checked_axes,
+    operand,
+    picked,
+    summed,
+    without_padding,
+)
+from gradkit.sparse._sums import wide
+from gradkit.sparse._tensor import Tensor
+
+
+def sum_along(tensor: Tensor, axis: Any, keepdims: bool) -> Array:
+    """`tensor.sum(axis, keepdims=keepdims)`."""
+    tensor = operand(tensor, "A.sum")
+    axes = checked_axes(range(tensor.ndim) if axis is None else axis, tensor.shape, "A.sum")
+    dtype = jax.eval_shape(jnp.sum, tensor.values).dtype  # small integers widen
+    out = _sum(cast(tensor, dtype), axes=tuple(sorted(axes)))
+    return out if keepdims else out.squeeze(axes)
+
+
+@linear_op("sparse.sum")
+def _sum(tensor: Tensor, *, axes: tuple[int, ...]) -> Array:
+    """The dense sum of a sparse tensor over some axes, which stay with size 1."""
+    shape: Shape = tuple(1 if k in axes else size for k, size in enumerate(tensor.shape))
+    return summed(tensor, tensor.values, shape)
+
+
+@_sum.def_bprop
+def _sum_bprop(tensor: Tensor, out: Array, dout: Array, *, axes: tuple[int, ...]) -> Any:
+    return (tensor.with_values(picked(tensor, dout)),)
+
+
+def softmax(tensor: Tensor, axis: int = -1) -> Any:
+    """The softmax of the stored entries of each row, or along `axis`, on the same pattern.
+
+    What is not stored counts as -inf, not as zero. Each repeat of a position counts by itself, so
+    coalesce first for them to add. A row that holds nothing but -inf gives zeros.
+
+    Example:
+        >>> A = gk.sparse.make_sparse_tensor([[0, 0], [2, 1], [0, 2]], [3.0, 9.0, 3.0], (3, 3))
+        >>> print(gk.sparse.softmax(A).values)
+        [0.5 1.  0.5]
+    """
+    tensor = operand(tensor, "softmax")
+    axes = checked_axes(axis, tensor.shape, "softmax")
+    if len(axes) != 1:
+        raise ValueError(f"softmax takes one axis, but got {axis}.")
+    if jnp.iscomplexobj(tensor.values):
+        raise TypeError(f"softmax takes real values, but got {tensor.dtype}.")
+    dtype = jnp.result_type(tensor.values, 1.0)
+    scores = tensor.with_values(wide(tensor.values.astype(dtype)))
+    return tensor.with_values(_softmax(scores, axis=axes[0]).astype(dtype))
+
+
+@transposes_jvp
+@op(name="sparse.softmax")
+def _softmax(tensor: Tensor, *, axis: int) -> Array:
+    """The softmax of a sparse tensor's stored entries along an axis."""
+    lines = Lines.along(tensor, axis)
+    top = lines.maxima(tensor.values)
+    terms = without_padding(tensor, jnp.exp(tensor.values - jnp.where(top == -math.inf, 0, top)))
+    totals = lines.sums(terms)
+    return terms / jnp.where(totals == 0, 1, totals)
+
+
+@_softmax.def_bprop
+def _softmax_bprop(tensor: Tensor, out: Array, dout: Array, *, axis: int) -> Any:
+    return (tensor.with_values(_times_jacobian(tensor, out, dout, axis)),)
+
+
+@_softmax.def_jvp
+def _softmax_jvp(inputs: Any, tangents: Any, out: Array, *, axis: int) -> Array:
+    return _times_jacobian(inputs[0], out, tangents[0].values, axis)
+
+
+def _times_jacobian(tensor: Tensor, out: Array, change: Array, axis: int) -> Array:
+    """Each line's Jacobian is diag(out) - out out^T, which is its own transpose."""
+    weighted = out * without_padding(tensor, change)
+    return without_padding(tensor, weighted - out * Lines.along(tensor, axis).sums(weighted))

@@ -1,0 +1,136 @@
+"""`segment_reduce`: gather rows and sum them by segment, with no copy of the rows."""
+
+import math
+import operator
+from typing import Any, Literal
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from gradkit._jaxpr import unsharded
+from gradkit.sparse._checks import check_size, integers, is_traced, narrowed
+from gradkit.sparse._linear import linear_op
+from gradkit.sparse._places import dense_operand
+from gradkit.sparse._primitives import Entries, product
+from gradkit.sparse._sums import distinct, opaque, spread, summing_dtype, take, wide
+
+_MODES = ("sum", "mean", "sqrtn")
+
+
+def segment_reduce(
+    x: ArrayLike,
+    indices: ArrayLike,
+    segment_ids: ArrayLike,
+    num_segments: int | None = None,
+    *,
+    mode: Literal["sum", "mean", "sqrtn"] = "sum",
+) -> Array:
+    """Row s of the result is the sum of `x[indices[k]]` over all k with `segment_ids[k] == s`.
+
+    An empty segment gives zeros. A pair whose index is `len(x)` and whose segment is
+    `num_segments` is padding, which counts for nothing. So is a traced pair with either out of
+    range.
+
+    Args:
+        x: (rows, ...).
+        indices: (count,) integers.
+        segment_ids: (count,) integers, in any order.
+        num_segments: By default one more than the largest segment id, if those are known.
+        mode: "mean" divides each sum by its segment's size, and "sqrtn" by the root of that.
+
+    Example:
+        >>> x = jnp.array([[1.0], [2.0], [4.0]])
+        >>> print(gk.sparse.segment_reduce(x, [0, 2, 1], [0, 0, 2], mode="mean").tolist())
+        [[2.5], [0.0], [2.0]]
+    """
+    x = dense_operand(x, "segment_reduce")
+    ids, segments = integers(indices, "indices"), integers(segment_ids, "segment_ids")
+    if mode not in _MODES:
+        raise ValueError(f"mode must be one of {_MODES}, but is {mode!r}.")
+    if not x.ndim or ids.ndim != 1 or ids.shape != segments.shape:
+        raise ValueError(
+            "segment_reduce takes x (rows, ...), indices (count,) and segment_ids (count,), but "
+            f"got shapes {x.shape}, {ids.shape} and {segments.shape}."
+        )
+    count = _count_segments(num_segments, segments)
+    _check_pairs(ids, segments, len(x), count)
+    x = x.astype(jnp.result_type(x, 0 if mode == "sum" else 1.0))
+    ids, segments = (narrowed(unsharded(jnp.asarray(each))) for each in (ids, segments))
+    return _reduce(x, ids, segments, num_segments=count, mode=mode)
+
+
+@linear_op("sparse.segment_reduce")
+def _reduce(x: Array, indices: Array, segment_ids: Array, *, num_segments: int, mode: str) -> Array:
+    """The sum, mean or sqrt-n of gathered rows, by segment."""
+    indices, segment_ids = opaque(indices), opaque(segment_ids)
+    divisors = _divisors(x, indices, segment_ids, num_segments, mode)
+    if x.dtype != summing_dtype(x.dtype) and len(indices) < len(x):
+        # Widening the whole table would take time and memory in proportion to it.
+        named = jnp.where((indices >= 0) & (indices < len(x)), indices, len(x))
+        rows, indices = distinct(named[:, None], (len(x),), len(indices))
+        x = take(x, rows)
+    sums = _sums(wide(x), indices, segment_ids, num_segments)
+    return (sums if divisors is None else sums / divisors).astype(x.dtype)
+
+
+@_reduce.def_bprop
+def _reduce_bprop(
+    x: Array, indices: Array, segment_ids: Array, out: Array, dout: Array, **attributes: Any
+) -> Any:
+    divisors = _divisors(x, indices, segment_ids, **attributes)
+    shares = wide(dout) if divisors is None else wide(dout) / divisors
+    return _sums(shares, segment_ids, indices, len(x)).astype(x.dtype), None, None
+
+
+def _sums(x: Array, sources: Array, targets: Array, count: int) -> Array:
+    """(count, ...): the product of a matrix of ones at (targets, sources) and x."""
+    entries = Entries.traced(targets, sources, (count, len(x)))
+    ones, columns = jnp.ones((1, len(sources)), x.dtype), x.reshape(len(x), math.prod(x.shape[1:]))
+    return product(entries, ones, columns[None]).reshape(count, *x.shape[1:])
+
+
+def _divisors(
+    x: Array, indices: Array, segment_ids: Array, num_segments: int, mode: str
+) -> Array | None:
+    if mode == "sum":
+        return None
+    real = ((indices >= 0) & (indices < len(x))).astype(jnp.int32)
+    sizes = jnp.maximum(spread(real, segment_ids, (num_segments,)), 1)
+    sizes = jnp.expand_dims(sizes.astype(summing_dtype(x.dtype)), range(1, x.ndim))
+    return sizes if mode == "mean" else jnp.sqrt(sizes)
+
+
+def _count_segments(num_segments: Any, segments: Any) -> int:
+    if is_traced(segments if num_segments is None else num_segments):
+        raise TypeError(
+            "The number of segments must be known when tracing. Pass num_segments, and make it "
+            "static in the jit."
+        )
+    try:
+        count = operator.index(
+            max(int(segments.max(initial=0)), 0) + bool(len(segments))
+            if num_segments is None
+            else num_segments
+        )
+    except TypeError:
+        raise TypeError(f"num_segments must be an integer, but is {num_segments!r}.") from None
+    if count < 0:
+        raise ValueError(f"num_segments must be at least 0, but is {count}.")
+    check_size(count, "num_segments is")
+    return count
+
+
+def _check_pairs(ids: Any, segments: Any, rows: int, count: int) -> None:
+    """Refuses a known index or segment that is out of range, unless it may be padding."""
+    check_size(rows, "The number of rows of x is")
+    parts = ("indices", ids, rows, "rows of x"), ("segment_ids", segments, count, "segments")
+    known = [part for part in parts if not is_traced(part[1])]
+    padding = np.all([array == np.int64(size) for _, array, size, _ in known], 0)
+    for name, array, size, things in known:
+        if (outside := ((array < 0) | (array >= np.int64(size))) & ~padding).any():
+            k = np.argmax(outside)
+            raise ValueError(
+                f"{name}[{k}] is {array[k]}, which is negative or out of range for {size} {things}."
+            )

@@ -1,0 +1,75 @@
+"""The product of two sparse matrices, whose pattern is worked out once on the host."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax import Array
+
+from gradkit.sparse._linear import bilinear_op
+from gradkit.sparse._pairs import promoted
+from gradkit.sparse._pattern import Pattern, pattern_of
+from gradkit.sparse._places import operand, tensor_at
+from gradkit.sparse._sums import distinct_known, matches, on_device, spread, take, wide
+from gradkit.sparse._tensor import Tensor
+
+
+class Plan(NamedTuple):
+    """Multiplication k adds left value `left[k]` times right value `right[k]` to `slots[k]`."""
+
+    pattern: Pattern
+    left: Array
+    right: Array
+    slots: Array
+
+
+def sparse_times_sparse(left: Tensor, right: Tensor) -> Any:
+    """`left @ right`."""
+    left, right = promoted(operand(left, "A @ B", 2), operand(right, "A @ B", 2))
+    if left.shape[1] != right.shape[0]:
+        raise ValueError(
+            f"A @ B: A has shape {left.shape}, so B must have {left.shape[1]} rows, but has shape "
+            f"{right.shape}."
+        )
+    pattern = _plan(left, right).pattern
+    return tensor_at(pattern, _matmul(left, right), pattern.shape)
+
+
+@bilinear_op("sparse.matmul_sparse")
+def _matmul(left: Tensor, right: Tensor) -> Array:
+    """The product of two sparse matrices."""
+    plan = _plan(left, right)
+    terms = take(wide(left.values), plan.left) * take(wide(right.values), plan.right)
+    return spread(terms, plan.slots, (len(plan.pattern.indices),)).astype(left.dtype)
+
+
+@_matmul.def_bprop
+def _matmul_bprop(left: Tensor, right: Tensor, out: Array, dout: Array) -> Any:
+    plan = _plan(left, right)
+    d_terms = take(wide(dout), plan.slots)
+
+    def gradient(own: Tensor, places: Array, other: Tensor, other_places: Array) -> Tensor:
+        terms = d_terms * take(wide(other.values), other_places)
+        return own.with_values(spread(terms, places, (own.nnz,)).astype(own.dtype))
+
+    first, second = (left, plan.left), (right, plan.right)
+    return gradient(*first, *second), gradient(*second, *first)
+
+
+def _plan(left: Tensor, right: Tensor) -> Plan:
+    if left._pattern is None or right._pattern is None:
+        raise TypeError(
+            "A @ B needs both patterns to be known when tracing, since they decide how many "
+            f"entries the result has, but got {left!r} and {right!r}. Use SparseTensors, or apply "
+            "the matrices one at a time: A @ (B @ x)."
+        )
+    return left._pattern.derived_with(right._pattern, _pair_up)
+
+
+def _pair_up(first: Pattern, second: Pattern) -> Plan:
+    """Pairs each entry (i, k) with each entry (k, j). No array has a size of the shapes'."""
+    subject = "A @ B: the number of multiplications is"
+    left, right = matches(first.indices[:, 1], second.indices[:, 0], subject)
+    shape = (first.shape[0], second.shape[1])
+    pairs = np.stack([first.indices[left, 0], second.indices[right, 1]], 1)
+    indices, slots = distinct_known(pairs, shape)
+    return Plan(pattern_of(indices, shape), *map(on_device, (left, right, slots)))
