@@ -1,6 +1,7 @@
 """Control of the backward pass in JAX: what it computes, how far back it goes, what it costs."""
 
-from gradkit import analog, nn, recurrence, sparse, surrogate
+from gradkit import analog, diagnose, nn, recurrence, sparse, surrogate
+from gradkit.diagnose import assert_grad, check_grad, find_nan, grad_flow, tap
 from gradkit.recurrence import Last, Sliding, scan, tbptt
 from gradkit.rules import Op, forward_mode, op, override, registry
 from gradkit.train import FitResult, NonFiniteError, fit
@@ -14,8 +15,13 @@ __all__ = [
     "Op",
     "Sliding",
     "analog",
+    "assert_grad",
+    "check_grad",
+    "diagnose",
+    "find_nan",
     "fit",
     "forward_mode",
+    "grad_flow",
     "nn",
     "op",
     "override",
@@ -24,5 +30,6 @@ __all__ = [
     "scan",
     "sparse",
     "surrogate",
+    "tap",
     "tbptt",
 ]

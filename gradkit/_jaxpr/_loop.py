@@ -8,6 +8,9 @@ from jax.extend.core import ClosedJaxpr
 
 T = TypeVar("T")
 
+SCANS = ("scan", "gradkit_scan")
+LOOPS = (*SCANS, "while")
+
 
 @dataclass(frozen=True)
 class Loop:

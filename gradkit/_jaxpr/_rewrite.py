@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
+from jax.interpreters import partial_eval as pe
 
-from gradkit._jaxpr._loop import Loop
 from gradkit._jaxpr._partial import merge, select
+from gradkit._jaxpr._rebuild import can_rebuild, rebuilt
 from gradkit._jaxpr._trees import tree_like
-from gradkit._jaxpr._walk import PLAIN_CALLS, Apply, bind, evaluate, places_arrays, trace
+from gradkit._jaxpr._walk import Apply, bind, closed, evaluate, places_arrays, trace
 
 # Marks the equations of a function whose derivative comes from a rule, not from them.
 RULED_SCOPE = "gradkit_ruled"
@@ -37,11 +37,6 @@ def traced_call(fn: Callable[[], Any]) -> tuple[ClosedJaxpr, Callable[[Sequence[
     return program, lambda outs: tree_like(like, merge(flags, outs, others))
 
 
-def closed(body: Any) -> ClosedJaxpr:
-    """A body as a closed jaxpr, whichever way its equation holds it."""
-    return body if hasattr(body, "consts") else ClosedJaxpr(body, ())
-
-
 def differentiated(eqns: Sequence[JaxprEqn]) -> Iterator[JaxprEqn]:
     """The equations at any depth, less the insides of functions that have their own rule."""
     for eqn in eqns:
@@ -49,13 +44,31 @@ def differentiated(eqns: Sequence[JaxprEqn]) -> Iterator[JaxprEqn]:
             continue
         yield eqn
         if eqn.primitive.name not in CUSTOM_CALLS:
-            for body in _bodies(list(eqn.params.values())):
-                yield from differentiated(closed(body).jaxpr.eqns)
+            for body in bodies(eqn):
+                yield from differentiated(body.jaxpr.eqns)
 
 
-def _bodies(value: Any) -> Iterator[Any]:
+def computes_first_output(program: ClosedJaxpr, eqn: JaxprEqn) -> bool:
+    """Whether the first output needs `eqn`, which is at any depth and holds no program."""
+
+    def within(jaxpr: Any) -> bool:
+        return any(
+            other.outvars == eqn.outvars or any(within(body.jaxpr) for body in bodies(other))
+            for other in jaxpr.eqns
+        )
+
+    used = [i == 0 for i in range(len(program.out_avals))]
+    return within(pe.dce_jaxpr(program.jaxpr, used, True)[0])
+
+
+def bodies(eqn: JaxprEqn) -> list[ClosedJaxpr]:
+    """The programs among an equation's parameters."""
+    return list(_bodies(list(eqn.params.values())))
+
+
+def _bodies(value: Any) -> Iterator[ClosedJaxpr]:
     if isinstance(value, (ClosedJaxpr, Jaxpr)):
-        yield value
+        yield closed(value)
     elif isinstance(value, (tuple, list)):
         for item in value:
             yield from _bodies(item)
@@ -86,24 +99,11 @@ class Rewrite:
         if found is eqn:
             return self.replace(eqn, args)
         name, params = eqn.primitive.name, eqn.params
-        if name in PLAIN_CALLS and not places_arrays(eqn):
-            return self.run(params[PLAIN_CALLS[name]], *args)
-        if name in ("scan", "gradkit_scan"):
-            return self._scan(eqn, args)
+        if can_rebuild(eqn) and not places_arrays(eqn):
+            return rebuilt(eqn, args, lambda body, _, *args: self.run(body, *args))
         if name == "cond":
-            branches = [functools.partial(self.run, body) for body in params["branches"]]
-            if params.get("branches_platforms") is None:
-                return lax.switch(args[0], branches, *args[1:])
-            return bind(
-                eqn.replace(
-                    params=params | {"branches": tuple(map(self._traced, params["branches"]))}
-                ),
-                args,
-            )
-        if name == "remat2":
-            keep = params["prevent_cse"]
-            options = {"policy": params["policy"], "prevent_cse": keep is not False}
-            return jax.checkpoint(functools.partial(self.run, params["jaxpr"]), **options)(*args)
+            branches = tuple(map(self._traced, params["branches"]))
+            return bind(eqn.replace(params=params | {"branches": branches}), args)
         if name in ("jit", "while"):
             key = "jaxpr" if name == "jit" else "body_jaxpr"
             return bind(eqn.replace(params=params | {key: self._traced(params[key])}), args)
@@ -120,21 +120,3 @@ class Rewrite:
                 "a traced value."
             )
         return new
-
-    def _scan(self, eqn: JaxprEqn, args: Sequence[Any]) -> list[Any]:
-        loop = Loop.of(eqn.params)
-        consts, init, xs = loop.inputs(args)
-
-        def step(carry: list[Any], x: list[Any]) -> Any:
-            return loop.outputs(self.run(loop.body, *consts, *carry, *x))
-
-        def scan() -> list[Any]:
-            carry, ys = lax.scan(step, init, xs, loop.length, loop.reverse, loop.unroll)
-            return [*carry, *ys]
-
-        def as_before(new: JaxprEqn, args: Sequence[Any]) -> list[Any]:
-            if new.primitive.name == "scan":  # gk.scan's has the same parameters, and one more
-                new = new.replace(primitive=eqn.primitive, params=eqn.params | new.params)
-            return bind(new, args)
-
-        return evaluate(trace(scan, []), [], as_before)

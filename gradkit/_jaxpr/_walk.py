@@ -1,6 +1,7 @@
 """Run a jaxpr one equation at a time. Every pass is this walk with its own `apply`."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -47,15 +48,24 @@ def trace(fn: Callable[..., Sequence[Any]], avals: Iterable[Any]) -> ClosedJaxpr
     return jax.make_jaxpr(lambda *args: list(fn(*args)))(*avals)
 
 
+def closed(body: Any) -> ClosedJaxpr:
+    """A body as a closed jaxpr, whichever way its equation holds it."""
+    return body if hasattr(body, "consts") else ClosedJaxpr(body, ())
+
+
+@contextmanager
+def located(eqn: JaxprEqn) -> Iterator[None]:
+    """Gives what is traced here the source location and the scopes of `eqn`."""
+    names = source_info_util.current_name_stack() + eqn.source_info.name_stack
+    with source_info_util.user_context(eqn.source_info.traceback, name_stack=names):
+        yield
+
+
 def bind(eqn: JaxprEqn, args: Sequence[Any]) -> list[Any]:
     """Applies an equation to new arguments, keeping the user's source location."""
     params: Any = eqn.primitive.get_bind_params(eqn.params)
     functions, params = params if isinstance(params, tuple) else ((), params)
-    names = source_info_util.current_name_stack() + eqn.source_info.name_stack
-    with (
-        source_info_util.user_context(eqn.source_info.traceback, name_stack=names),
-        eqn.ctx.manager,
-    ):
+    with located(eqn), eqn.ctx.manager:
         out = eqn.primitive.bind(*functions, *args, **params)
     return list(out) if eqn.primitive.multiple_results else [out]
 
@@ -85,18 +95,29 @@ def inline(program: ClosedJaxpr, *, keep_rules: bool) -> ClosedJaxpr:
     Without `keep_rules`, custom derivatives and checkpoints are opened too, and the result
     is good for its values only.
     """
-    calls = PLAIN_CALLS if keep_rules else PLAIN_CALLS | _RULED_CALLS
 
     def apply(eqn: JaxprEqn, args: Sequence[Any]) -> list[Any]:
-        if eqn.primitive in _COMPOSITES and not keep_rules:
-            run_impl = partial(eqn.primitive.impl, **eqn.params)
-            return evaluate(trace(run_impl, [atom.aval for atom in eqn.invars]), args, apply)
-        if eqn.primitive.name not in calls or places_arrays(eqn):
-            return bind(eqn, args)
-        body = eqn.params[calls[eqn.primitive.name]]
-        return evaluate(body if hasattr(body, "consts") else ClosedJaxpr(body, ()), args, apply)
+        whole = places_arrays(eqn) or (keep_rules and eqn.primitive.name not in PLAIN_CALLS)
+        body = None if whole else called(eqn)
+        return bind(eqn, args) if body is None else evaluate(body, args, apply)
 
     return trace(lambda *args: evaluate(program, args, apply), program.in_avals)
+
+
+def called(eqn: JaxprEqn) -> ClosedJaxpr | None:
+    """The program that gives the values of a call or a composite. None for other equations."""
+    if eqn.primitive in _COMPOSITES:
+        run_impl = partial(eqn.primitive.impl, **eqn.params)
+        return trace(run_impl, [atom.aval for atom in eqn.invars])
+    key = (PLAIN_CALLS | _RULED_CALLS).get(eqn.primitive.name)
+    return None if key is None else closed(eqn.params[key])
+
+
+def linear_solver(eqn: JaxprEqn, args: Sequence[Any]) -> tuple[ClosedJaxpr, list[Any]]:
+    """The program that gives the values of a `custom_linear_solve`, and its arguments."""
+    counts = eqn.params["const_lengths"]
+    first = counts.matvec + counts.vecmat
+    return eqn.params["jaxprs"].solve, [*args[first : first + counts.solve], *args[sum(counts) :]]
 
 
 def places_arrays(eqn: JaxprEqn) -> bool:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from gradkit._jaxpr import in_blocks, steps_from
 from gradkit.recurrence._options import checked_flags, count_steps, positive
 from gradkit.recurrence._scan import scan
 from gradkit.recurrence._split import widen
@@ -92,11 +93,13 @@ def tbptt(step: Callable[[Any, Any, Any], tuple[Any, Any]], window: int) -> Call
         state = (carry, _Totals(zero, zero, no_grads, jnp.uint32(0)))
         count, left = divmod(time.length, window)
         if count:
-            state = lax.fori_loop(
-                0, count, lambda i, state: advance(i * window, window, state), state
-            )
+            with in_blocks(window, time.length):
+                state = lax.fori_loop(
+                    0, count, lambda i, state: advance(i * window, window, state), state
+                )
         if left:
-            state = advance(count * window, left, state)
+            with steps_from("window", count * window):
+                state = advance(count * window, left, state)
         carry, totals = state
         divisor = jnp.maximum(totals.real_steps.astype(zero.dtype) * entries, 1)
         grads = jax.tree.map(

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from gradkit._jaxpr import in_blocks, steps_from
 from gradkit.recurrence._body import Inputs, Shared, constant, run_step
 from gradkit.recurrence._options import Checkpoint, Last, Sliding, Truncate
 from gradkit.recurrence._padding import with_stand_in
@@ -75,11 +76,13 @@ def _in_segments(body: Body, carry: Any, xs: Any, time: Timeline, checkpoint: Ch
         lambda x: x.reshape(count, size, *x.shape[1:]), time.take(xs, 0, count * size)
     )
     segment = jax.checkpoint(partial(time.of(size).run, body), prevent_cse=count == 1)
-    carry, ys = Timeline(count, time.reverse).run(segment, carry, whole)
+    with in_blocks(size, time.length):
+        carry, ys = Timeline(count, time.reverse).run(segment, carry, whole)
     ys = _flattened(ys)
     if not left:
         return carry, ys
-    carry, rest = time.of(left).run(body, carry, time.take(xs, count * size, left))
+    with steps_from("rest", count * size):
+        carry, rest = time.of(left).run(body, carry, time.take(xs, count * size, left))
     return carry, time.join(ys, rest)
 
 
@@ -99,8 +102,10 @@ def _last(
         carry, y = frozen(carry, jax.tree.map(lambda x: x[0], time.take(all_xs, number, 1)))
         return (number + 1, carry), y
 
-    (_, carry), ys = time.of(early).run(early_step, (jnp.int32(0), constant(carry)), None)
-    carry, rest = _in_segments(body, carry, time.take(xs, early, rho), time.of(rho), checkpoint)
+    # The results are marked constant too, since gk.grad_flow adds inputs inside the step.
+    (_, carry), ys = constant(time.of(early).run(early_step, (jnp.int32(0), constant(carry)), None))
+    with steps_from("late", early):
+        carry, rest = _in_segments(body, carry, time.take(xs, early, rho), time.of(rho), checkpoint)
     return carry, time.join(ys, rest)
 
 
@@ -146,7 +151,9 @@ def _sliding(
 
     state, first_ys = window(time.of(head), carry, time.take(xs, 0, head), start(0))
     each = jax.checkpoint(next_group, prevent_cse=groups.length == 1) if recompute else next_group
-    (carry, _), ys = groups.run(each, state, groups.order())
+    second = min(head + k1, time.length) - k2
+    with steps_from("groups", second), in_blocks(k1, time.length - k2 - second):
+        (carry, _), ys = groups.run(each, state, groups.order())
     # The last window ends with the sequence, so its outputs may overlap those before.
     span, ys = time.of(groups.length * k1), _flattened(ys)
     full = span.length - k1

@@ -53,6 +53,7 @@ class Rules:
     reverse_only: bool = False
     owner: Hashable = None
     swap: Any = None
+    surrogate: bool = False
 
     def __repr__(self) -> str:
         return self.name

@@ -71,7 +71,8 @@ class FlatCall:
         op = self._op
         jvp = self.jvp if op.jvp else _refusal(op)
         bprop = self.bprop if op.bprop and not op.transposes_jvp else None
-        return Rules(op.name, count, jvp, bprop, bool(op.bprop and not op.jvp), op.owner, self.swap)
+        reverse_only = bool(op.bprop and not op.jvp)
+        return Rules(op.name, count, jvp, bprop, reverse_only, op.owner, self.swap, op.surrogate)
 
     def swap(self, rule: Any, inputs: Sequence[Any], outs: Sequence[Any]) -> list[Any]:
         """Gives the results of this call a surrogate backward rule, and no forward rule."""

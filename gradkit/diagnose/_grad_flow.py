@@ -1,0 +1,198 @@
+"""`gk.grad_flow`: add a zero at each tap, and take the gradient with respect to those zeros."""
+
+import functools
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import ClosedJaxpr, JaxprEqn
+
+from gradkit._jaxpr import (
+    CUSTOM_CALLS,
+    SCANS,
+    Loop,
+    bind,
+    bodies,
+    can_rebuild,
+    closed,
+    differentiated,
+    evaluate,
+    merge,
+    rebuilt,
+    select,
+    trace,
+    user_loops,
+)
+from gradkit.diagnose._arguments import Arguments, loss_of
+from gradkit.diagnose._flow import Flow
+from gradkit.diagnose._tap import tap_p
+
+Path = tuple[JaxprEqn, ...]
+
+
+def grad_flow(loss: Callable[..., Any]) -> Callable[..., Flow]:
+    """A function that returns the cotangent at each `gk.tap` in `loss`. It works under `jit`.
+
+    A tap inside loops gets one leading axis per loop, outermost first, ordered as a scan's ys
+    are. A name that is tapped several times gets one more axis before those, in call order.
+
+    Args:
+        loss: Returns a scalar, or a tuple that begins with one.
+
+    Example:
+        >>> def loss(w, xs):
+        ...     return gk.scan(lambda h, x: (gk.tap(w * h + x, "h"), None), 0.0, xs)[0]
+        >>> print(gk.grad_flow(loss)(0.5, jnp.ones(4))["h"])
+        [0.125 0.25  0.5   1.   ]
+    """
+    if not callable(loss):
+        raise TypeError(f"grad_flow takes a function, but got {loss!r}.")
+
+    @functools.wraps(loss, updated=())
+    def flow(*args: Any, **kwargs: Any) -> Flow:
+        arguments = Arguments(loss, args, floats=[0])
+        moving = arguments.moving([0])
+        point, still = select(arguments.values, moving), select(arguments.values, moving, False)
+
+        def value(*point: Any) -> list[Any]:
+            return [loss_of(loss(*arguments.filled(merge(moving, point, still)), **kwargs))]
+
+        program = trace(value, map(jax.typeof, point))
+        if program.out_avals[0].shape:
+            raise TypeError(f"The loss must be a scalar, but is {program.out_avals[0]}.")
+        taps = _find(program, (), (), Counter())
+
+        def probed(point: list[Any], zeros: list[Any]) -> Any:
+            return _run(list(dict.fromkeys(t.path for t in taps)), (), program, zeros, *point)[0]
+
+        distinct = list({tap.path: tap for tap in taps}.values())
+        zeros = [tap.zeros() for tap in distinct]
+        total, (grads, found) = jax.value_and_grad(probed, (0, 1))(point, zeros)
+        cotangents, depths = _gathered(distinct, found)
+        grads = arguments.filled(merge(moving, grads, [None] * len(still)), others=False)
+        return Flow(cotangents, depths, total, grads[0] if args else None)
+
+    return flow
+
+
+@dataclass(frozen=True)
+class _Tap:
+    """A tap's equation. Those with the same `call` are one call, run by different equations."""
+
+    path: Path
+    call: Hashable
+
+    def loops(self) -> list[Loop]:
+        return [Loop.of(eqn.params) for eqn in self.path if eqn.primitive.name in SCANS]
+
+    def zeros(self) -> Any:
+        aval: Any = self.path[-1].outvars[0].aval
+        return jnp.zeros([*(loop.length for loop in self.loops()), *aval.shape], aval.dtype)
+
+    def steps(self) -> list[tuple[np.ndarray, bool]]:
+        """For each of the user's loops, the step of each row of `zeros`, and its `reverse`."""
+        loops, result = self.loops(), []
+        grid = np.indices([loop.length for loop in loops])
+        counts = [lp.length - 1 - i if lp.reverse else i for lp, i in zip(loops, grid, strict=True)]
+        for loop in user_loops(self.path):
+            own, counts = counts[: len(loop.pieces)], counts[len(loop.pieces) :]
+            result.append((loop.step(own), Loop.of(loop.pieces[0].params).reverse))
+        return result
+
+
+def _has_tap(eqn: JaxprEqn) -> bool:
+    return any(inner.primitive is tap_p for inner in differentiated([eqn]))
+
+
+def _find(body: ClosedJaxpr, path: Path, loops: tuple[int, ...], seen: Counter[Any]) -> list[_Tap]:
+    """The taps in call order. `seen` counts the loops and the taps so far in one step."""
+    taps = []
+    for eqn in filter(_has_tap, body.jaxpr.eqns):
+        here, name = (*path, eqn), eqn.primitive.name
+        if eqn.primitive is tap_p:
+            key = eqn.params["name"], eqn.params["leaf"]
+            seen[key] += 1
+            taps.append(_Tap(here, (loops, seen[key])))
+        elif name in CUSTOM_CALLS or not can_rebuild(eqn):
+            advice = "Use a scan, or tap" if name == "while" else "Tap"
+            raise NotImplementedError(
+                f"grad_flow cannot reach a tap inside {name}. {advice} a value outside it."
+            )
+        elif name in SCANS:
+            loop = user_loops(here)[-1]
+            begins = len(loop.pieces) == 1
+            seen["loops"] += begins and not loop.continued
+            inner = (*loops, seen["loops"]) if begins else loops
+            taps += _find(Loop.of(eqn.params).body, here, inner, Counter())
+        else:
+            # One branch of a cond runs, so the first tap of each is the same call.
+            start = seen.copy()
+            for branch in bodies(eqn):
+                own = start.copy()
+                taps += _find(branch, here, loops, own)
+                seen |= own
+    return taps
+
+
+def _run(paths: list[Path], path: Path, body: Any, zeros: list[Any], *args: Any) -> list[Any]:
+    """Runs a body that is reached by `path`, adding one of `zeros` at each of `paths`."""
+
+    def apply(eqn: JaxprEqn, args: Sequence[Any]) -> list[Any]:
+        below = [other[len(path)] is eqn for other in paths]
+        if not any(below):
+            return bind(eqn, args)
+        if eqn.primitive is tap_p:
+            return [args[0] + select(zeros, below)[0]]
+        inner = functools.partial(_run, select(paths, below), (*path, eqn))
+        return rebuilt(eqn, args, inner, select(zeros, below))
+
+    return evaluate(closed(body), args, apply)
+
+
+def _gathered(taps: list[_Tap], found: list[Any]) -> tuple[dict[str, Any], dict[str, int]]:
+    """The cotangents by name, and how many leading axes each has for calls and loops."""
+    parts: Any = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
+    trees: dict[str, Any] = {}
+    for tap, cotangent in zip(taps, found, strict=True):
+        name, tree, leaf = (tap.path[-1].params[key] for key in ("name", "tree", "leaf"))
+        if trees.setdefault(name, tree) != tree:
+            raise ValueError(f"The taps named {name!r} hold both {trees[name]} and {tree}.")
+        parts[name][leaf][tap.call].append((tap, cotangent))
+    cotangents, depths = {}, {}
+    for name, leaves in parts.items():
+        stacks: list[Any] = [None] * trees[name].num_leaves
+        for leaf, calls in leaves.items():
+            each = [_by_step(name, pieces) for pieces in calls.values()]
+            _require_alike(name, [x.shape for x in each])
+            stacks[leaf] = jnp.stack(each) if len(each) > 1 else each[0]
+            depths[name] = (len(each) > 1) + len(user_loops(next(iter(calls.values()))[0][0].path))
+        cotangents[name] = jax.tree.unflatten(trees[name], stacks)
+    return cotangents, depths
+
+
+def _by_step(name: str, pieces: list[tuple[_Tap, Any]]) -> Any:
+    """Joins the cotangents of one call. Where sliding windows repeat a step, they add."""
+    first, cotangent = pieces[0]
+    if len(pieces) == 1 and len(first.steps()) == len(first.loops()):
+        return cotangent
+    shapes = [x.shape[len(tap.loops()) :] for tap, x in pieces]
+    _require_alike(name, shapes)
+    steps = [tap.steps() for tap, _ in pieces]
+    lengths = np.max([[step.max(initial=-1) + 1 for step, _ in each] for each in steps], axis=0)
+    total = jnp.zeros((*lengths.astype(int), *shapes[0]), cotangent.dtype)
+    for each, (_, x) in zip(steps, pieces, strict=True):
+        pairs = zip(each, lengths, strict=True)
+        total = total.at[tuple(n - 1 - i if reverse else i for (i, reverse), n in pairs)].add(x)
+    return total
+
+
+def _require_alike(name: str, shapes: list[tuple[int, ...]]) -> None:
+    if len(set(shapes)) > 1:
+        raise ValueError(
+            f"The taps named {name!r} give the shapes {' and '.join(map(str, dict.fromkeys(shapes)))}, "
+            "which cannot be stacked. Give each its own name."
+        )

@@ -1,0 +1,202 @@
+"""Turn the operation that made a NaN into a report in the user's terms."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gradkit._jaxpr import (
+    CUSTOM_CALLS,
+    LOOPS,
+    SCANS,
+    Loop,
+    can_rebuild,
+    computes_first_output,
+    user_loops,
+)
+from gradkit.diagnose._arguments import Arguments
+from gradkit.diagnose._nan._follow import Follower, Path, Visit
+from gradkit.diagnose._nan._hints import hint
+from gradkit.diagnose._nan._inherit import ELEMENTWISE
+from gradkit.diagnose._nan._report import NanReport, show
+from gradkit.diagnose._nan._sites import Gradient, transposed
+from gradkit.diagnose._nan._source import Line, library_call, user_lines
+from gradkit.rules._attach import rules_of
+
+
+@dataclass(frozen=True)
+class Birth:
+    """What a search finds.
+
+    Attributes:
+        number: That of the operation in the run, or of the argument if `visit` is None.
+        element: The flat index among all elements of the results.
+    """
+
+    number: int
+    visit: Visit | None
+    element: int
+    reaches: str
+
+
+def explain(
+    birth: Birth, arguments: Arguments, start: Line, forward: Follower, gradient: Gradient | None
+) -> NanReport:
+    """The report on a birth in the loss's program, or else in that of its `gradient`."""
+    if birth.number < len(arguments.values):
+        return _in_argument(birth, arguments, start)
+    visit = birth.visit
+    if visit is None:
+        raise RuntimeError(
+            f"A value in {birth.reaches} is not finite, but no line can be blamed: it is a "
+            "constant that the function returns as it is, or the function is not pure."
+        )
+    index, value = _element(visit.results, birth.element)
+    counts = _forward_counts(visit)
+    backward, origin, path, paths = transposed(visit.path), visit, visit.path, [visit.path]
+    if gradient is not None:
+        site, inner, counts = _placed(visit, gradient, counts)
+        path, paths = (*site, *inner), [_with_own_lines(inner, site), site]
+        before = site and forward.visit(site, counts)
+        backward = backward or not _repeats(visit, inner, before or None)
+        if backward and before and not _has_rule(site) and not can_rebuild(site[-1]):
+            origin = before
+    elif birth.reaches != "the loss":
+        backward = backward or not computes_first_output(forward.program, visit.path[-1])
+
+    own = _describe(visit, index)
+    operation, operands = origin.path[-1].primitive.name, _operands(origin, index)
+    function = library_call(path if origin is visit else origin.path)
+    event = f"{own} = {show(value)}"
+    if origin is not visit:
+        event = f"the derivative of {_describe(origin, index)}, which takes {event}"
+    event += f", inside {function}" if function and function != operation else ""
+    lines, steps = user_lines(*paths) or [start], _steps(path, counts)
+    dropped = not backward and birth.reaches != "the loss"
+    advice = hint(operation, function, operands, value, backward, dropped, in_loop=bool(steps))
+    return NanReport(
+        file=lines[0].file,
+        line=lines[0].number,
+        source=lines[0].text,
+        phase="backward" if backward else "forward",
+        operation=operation,
+        steps=steps,
+        index=index,
+        value=value.item(),
+        operands=operands,
+        reaches=birth.reaches,
+        hint=advice or _on_constants(visit, index),
+        _calls=tuple(map(str, lines)),
+        _event=event,
+    )
+
+
+def _in_argument(birth: Birth, arguments: Arguments, start: Line) -> NanReport:
+    array = np.asarray(arguments.values[birth.number])
+    index, value = _element([array], birth.element)
+    return NanReport(
+        file=start.file,
+        line=start.number,
+        source=start.text,
+        phase="forward",
+        operation="argument",
+        argument=arguments.leaves[birth.number].name,
+        index=index,
+        value=value.item(),
+        reaches=birth.reaches,
+        hint=f"{np.count_nonzero(~np.isfinite(array))} of its {array.size} elements are not "
+        "finite. Mend them where they are made. If they are padding, replace them before any "
+        "arithmetic, as gk.scan(mask=) does: masking the result leaves them in the gradient.",
+        _calls=(str(start),),
+    )
+
+
+def _element(results: list[np.ndarray], flat: int) -> tuple[tuple[int, ...], Any]:
+    for result in results:
+        if flat < result.size:
+            index = tuple(map(int, np.unravel_index(flat, result.shape)))
+            return index, result[index]
+        flat -= result.size
+    raise RuntimeError("The function gave different values when it ran again. It must be pure.")
+
+
+def _loops(path: Path) -> list[int]:
+    """The depths of the loops around the last equation."""
+    return [i for i, eqn in enumerate(path[:-1]) if eqn.primitive.name in LOOPS]
+
+
+def _forward_counts(visit: Visit) -> list[int]:
+    """A backward loop's iteration, as that of the forward loop that it undoes."""
+    counts = list(visit.counts)
+    for i, depth in enumerate(_loops(visit.path)):
+        eqn = visit.path[depth]
+        if eqn.primitive.name in SCANS and transposed(visit.path[: depth + 1]):
+            counts[i] = Loop.of(eqn.params).length - 1 - counts[i]
+    return counts
+
+
+def _placed(visit: Visit, gradient: Gradient, counts: list[int]) -> tuple[Path, Path, list[int]]:
+    """The equation of the loss behind a visit, the path on from it, and all loops' counts."""
+    sites = list(map(gradient.site, visit.path))
+    depth = max(range(len(sites)), key=lambda i: len(sites[i] or ()))
+    site, loops = sites[depth] or (), dict(zip(_loops(visit.path), counts, strict=True))
+    outer = {sites[i]: count for i, count in loops.items() if i < depth}
+    # JAX moves what is the same at every step out of its loop.
+    counts = [outer.get(site[: i + 1], 0) for i in _loops(site)]
+    counts += [count for i, count in loops.items() if i >= depth]
+    if site and site[-1].primitive is visit.path[depth].primitive:
+        return site, visit.path[depth + 1 :], counts
+    return site, visit.path[depth:], counts
+
+
+def _with_own_lines(inner: Path, site: Path) -> Path:
+    """JAX's own derivatives only repeat the location of their site."""
+    repeated = inner and site and inner[0].source_info.traceback == site[-1].source_info.traceback
+    return inner[1:] if repeated else inner
+
+
+def _repeats(visit: Visit, inner: Path, before: Visit | None) -> bool:
+    """Whether the loss itself computes what the gradient's program does at `visit`."""
+    if before is None:
+        return False
+    if not _has_rule(before.path) and before.path[-1].primitive.name != "while":
+        same = [
+            a.shape == b.shape and np.allclose(a, b, rtol=1e-3, atol=0, equal_nan=True)
+            for a, b in zip(visit.operands, before.operands, strict=False)
+        ]
+        return not inner and all(same)
+    return not all(np.isfinite(y).all() for y in before.results if y.dtype.kind not in "biu")
+
+
+def _has_rule(site: Path) -> bool:
+    return site[-1].primitive.name in CUSTOM_CALLS or rules_of(site[-1]) is not None
+
+
+def _steps(path: Path, counts: list[int]) -> tuple[int, ...]:
+    steps, rest = [], counts
+    for loop in user_loops(path[:-1]):
+        steps.append(int(loop.step(rest[: len(loop.pieces)])))
+        rest = rest[len(loop.pieces) :]
+    return tuple(steps)
+
+
+def _operands(visit: Visit, index: tuple[int, ...]) -> tuple[Any, ...]:
+    shape = visit.results[0].shape
+    inside = len(index) == len(shape) and all(i < n for i, n in zip(index, shape, strict=True))
+    if visit.path[-1].primitive.name in ELEMENTWISE and inside:
+        return tuple(np.broadcast_to(x, shape)[index].item() for x in visit.operands)
+    return tuple(visit.operands)
+
+
+def _describe(visit: Visit, index: tuple[int, ...]) -> str:
+    eqn, operands = visit.path[-1], list(map(show, _operands(visit, index)))
+    exponent = [str(eqn.params["y"])] if eqn.primitive.name == "integer_pow" else []
+    return f"{eqn.primitive.name}({', '.join([*operands, *exponent])})"
+
+
+def _on_constants(visit: Visit, index: tuple[int, ...]) -> str:
+    """An operation is blamed for a non-finite operand only if that is a constant."""
+    operands = [np.asarray(x) for x in _operands(visit, index)]
+    if all(np.isfinite(x).all() for x in operands if x.dtype.kind not in "biu"):
+        return ""
+    return "An operand is a non-finite constant: a literal, or an array that is closed over."

@@ -1,0 +1,119 @@
+"""`gk.find_nan`."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import ClosedJaxpr
+
+from gradkit._jaxpr import evaluate, merge, select, trace
+from gradkit.diagnose._arguments import Arguments, loss_of
+from gradkit.diagnose._nan import _labels
+from gradkit.diagnose._nan._explain import Birth, explain
+from gradkit.diagnose._nan._follow import Follower
+from gradkit.diagnose._nan._report import NanReport
+from gradkit.diagnose._nan._sites import Gradient
+from gradkit.diagnose._nan._source import definition
+
+
+def find_nan(loss: Callable[..., Any], *args: Any, returns_grads: bool = False) -> NanReport | None:
+    """Says where the NaN or infinity in a loss or its gradient was born.
+
+    Values that are masked away before they reach either are ignored. An overflow that later
+    turns into a NaN is blamed where it overflowed. `loss` runs several times.
+
+    Args:
+        loss: `loss(*args)` returns a loss, or a tuple that begins with it.
+        args: Any pytrees. The gradient is that of the first.
+        returns_grads: Whether `loss` returns `(its usual result, grads)` itself, as in `gk.fit`.
+
+    Returns:
+        None if the loss and its gradient are finite, or else a report.
+
+    Example:
+        >>> def loss(x):
+        ...     return jnp.sqrt(x).sum()
+        >>> found = gk.find_nan(loss, jnp.array([4.0, 0.0]))
+        >>> print(found.phase, found.operation, found.index)
+        backward sqrt (1,)
+    """
+    arguments = Arguments(loss, args, floats=[0])
+    arguments.require_concrete("find_nan")
+    values, moving = arguments.values, arguments.moving([0])
+    names = [f"the gradient of {leaf.name}" for leaf in select(arguments.leaves, moving)]
+
+    def outputs(*values: Any) -> list[Any]:
+        result = loss(*arguments.filled(values))
+        if not returns_grads:
+            return [loss_of(result)]
+        if not isinstance(result, (tuple, list)) or len(result) != 2:
+            raise TypeError("With returns_grads, the function must return (result, grads).")
+        grads = jax.tree.leaves_with_path(result[1])
+        names[:] = [f"the gradient grads{jax.tree_util.keystr(path)}" for path, _ in grads]
+        return [loss_of(result), *(grad for _, grad in grads)]
+
+    def report(birth: Birth, gradient: Gradient | None = None) -> NanReport:
+        return explain(birth, arguments, definition(loss), forward, gradient)
+
+    with jax.debug_nans(False), jax.debug_infs(False), jax.numpy_rank_promotion("allow"):
+        program = trace(outputs, map(jax.typeof, values))
+        forward = Follower(program, values)
+        if birth := _search(forward, ["the loss", *names]):
+            return report(birth)
+        gradient = None if returns_grads else _differentiated(program, moving)
+        if gradient and (birth := _search(Follower(gradient.program, values), names)):
+            return report(birth, gradient)
+        _confirm(program, values, moving if gradient else [False] * len(moving))
+    return None
+
+
+def _search(follower: Follower, names: Sequence[str]) -> Birth | None:
+    """Runs once to learn which operation is to blame, and again to learn which element."""
+    outs, _ = follower.run()
+    stamps = [_labels.blame([out]) for out in outs]
+    if all(stamp is None for stamp in stamps):
+        return None
+    # A fault in the loss comes before any in a gradient.
+    chosen = slice(1) if names[0] == "the loss" and stamps[0] is not None else slice(None)
+    number = _labels.blame(outs[chosen])
+    assert number is not None
+    outs, visit = follower.run(number)
+    return Birth(number, visit, _labels.blame(outs[chosen]) or 0, names[stamps.index(number)])
+
+
+def _differentiated(program: ClosedJaxpr, moving: Sequence[bool]) -> Gradient | None:
+    if not any(moving):
+        return None
+    try:
+        return Gradient(program, moving)
+    except ValueError as error:
+        if "while_loop" not in str(error):
+            raise
+    warnings.warn(
+        "find_nan checked the loss alone, which is finite. JAX cannot take its gradient through "
+        "a while_loop.",
+        stacklevel=3,
+    )
+    return None
+
+
+def _confirm(program: ClosedJaxpr, values: Sequence[Any], moving: Sequence[bool]) -> None:
+    """None must mean that the function is finite as the user runs it."""
+
+    def compiled(*values: Any) -> Any:
+        def run(*point: Any) -> list[Any]:
+            return evaluate(program, merge(moving, point, select(values, moving, False)))
+
+        if not any(moving):
+            return run()
+        outs, pullback = jax.vjp(run, *select(values, moving))
+        return outs, pullback([jnp.ones_like(outs[0])])
+
+    if not all(map(_labels.is_finite, jax.tree.leaves(jax.jit(compiled)(*values)))):
+        raise RuntimeError(
+            "The loss or its gradient is finite when run one operation at a time, but not under "
+            "jit. The compiler rounds or orders a sum differently, so some value is at the edge "
+            "of its domain or of overflow, or the function is not pure."
+        )

@@ -1,0 +1,122 @@
+"""Which operands' labels reach each element of a primitive's results."""
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import JaxprEqn
+
+from gradkit._jaxpr import bind
+from gradkit.diagnose._nan._labels import CLEAN, Labelled
+from gradkit.rules._attach import is_inexact
+
+# These only move elements about, so they move labels in the same way.
+MOVES = frozenset(
+    "broadcast_in_dim concatenate copy dynamic_slice dynamic_update_slice pad reshape rev "
+    "select_n slice split squeeze stack stop_gradient tile transpose unstack".split()
+)
+ELEMENTWISE = frozenset(
+    "abs acos acosh add add_any asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp "
+    "complex conj convert_element_type cos cosh digamma div erf erf_inv erfc exp exp2 expm1 floor "
+    "igamma igammac imag integer_pow lgamma log log1p logistic max min mul name neg nextafter "
+    "polygamma pow real reduce_precision rem round rsqrt sign sin sinh sqrt square sub tan tanh "
+    "zeta".split()
+)
+_REDUCTIONS = frozenset("reduce_max reduce_min reduce_prod reduce_sum".split())
+_PICKS = frozenset("clamp max min reduce_max reduce_min".split())
+_RUNNING = frozenset("cumlogsumexp cumprod cumsum".split())
+_BY_MATRIX = frozenset("cholesky eig eigh lu qr svd triangular_solve".split())
+_MOST_PROBES = 32
+
+
+def moved(eqn: JaxprEqn, args: Sequence[Labelled], **params: Any) -> list[Array]:
+    """The primitive itself, applied to labels in place of the numbers."""
+    operands = [arg.filled().labels if is_inexact(arg.value) else arg.value for arg in args]
+    return bind(eqn.replace(params=eqn.params | params), operands)
+
+
+def inherited(eqn: JaxprEqn, args: Sequence[Labelled], outs: Sequence[Any]) -> list[Any]:
+    """For each result, the least label that reaches each element. It may need broadcasting."""
+    name, params = eqn.primitive.name, eqn.params
+    if all(arg.labels is None for arg in args):
+        return [CLEAN] * len(outs)
+    if name in _PICKS:
+        # The -inf that a maximum passes over has no part in it.
+        out = jnp.expand_dims(outs[0], params["axes"]) if name in _REDUCTIONS else outs[0]
+        args = [_only(arg, (arg.value == out) | jnp.isnan(arg.value)) for arg in args]
+    labels = [arg.labels for arg in args if arg.labels is not None]
+    if name in MOVES or name == "scatter":
+        return moved(eqn, args)
+    if name == "gather":
+        return moved(eqn, args, fill_value=CLEAN)
+    if name in ELEMENTWISE:
+        return [reduce(jnp.minimum, labels)]
+    if name in _REDUCTIONS:
+        return [jnp.min(labels[0], params["axes"], initial=CLEAN)]
+    if name in _RUNNING:
+        return [lax.cummin(labels[0], params["axis"], params["reverse"])]
+    if name == "dot_general":
+        return [_product(args, params["dimension_numbers"], outs[0].ndim)]
+    if name == "scatter-add":
+        into, indices, updates = args[0].filled().labels, args[1].value, args[2].filled().labels
+        numbers, mode = params["dimension_numbers"], params["mode"]
+        return [lax.scatter_min(into, indices, updates, numbers, mode=mode)]
+    if name in _BY_MATRIX:
+        least = reduce(jnp.minimum, [jnp.min(x, (-2, -1), initial=CLEAN) for x in labels])
+        return [jnp.expand_dims(least, range(least.ndim, out.ndim)) for out in outs]
+    if eqn.effects:
+        return [_least(labels)] * len(outs)
+    return _probed(eqn, args, outs)
+
+
+def _only(arg: Labelled, where: Array) -> Labelled:
+    return arg if arg.labels is None else Labelled(arg.value, jnp.where(where, arg.labels, CLEAN))
+
+
+def _least(labels: Sequence[Any]) -> Array:
+    return reduce(jnp.minimum, [jnp.min(x, initial=CLEAN) for x in labels])
+
+
+def _product(args: Sequence[Labelled], numbers: Any, ndim: int) -> Array:
+    """An element of a product reads a whole row and a whole column."""
+    (summed, batch), sides, start = numbers, [], len(numbers[1][0])
+    for side, arg in enumerate(args):
+        free = [i for i in range(jnp.ndim(arg.value)) if i not in (*summed[side], *batch[side])]
+        if arg.labels is not None:
+            ordered = jnp.transpose(arg.labels, (*batch[side], *free, *summed[side]))
+            kept = [*range(len(batch[side])), *range(start, start + len(free))]
+            least = jnp.min(ordered, range(len(kept), ordered.ndim), initial=CLEAN)
+            sides.append(jnp.expand_dims(least, [i for i in range(ndim) if i not in kept]))
+        start += len(free)
+    return reduce(jnp.minimum, sides)
+
+
+def _probed(eqn: JaxprEqn, args: Sequence[Labelled], outs: Sequence[Any]) -> list[Any]:
+    """For any other primitive: mend all operands, and put their faults back one label at a time."""
+    labels = [arg.labels for arg in args if arg.labels is not None]
+
+    def faulty(results: Sequence[Any]) -> list[Array]:
+        return [~jnp.isfinite(y) if is_inexact(y) else jnp.zeros(y.shape, bool) for y in results]
+
+    def probe(state: Any) -> Any:
+        count, newest, limit, found, waiting = state
+        operands = [
+            arg.value
+            if arg.labels is None
+            else jnp.where((arg.labels < limit) | (arg.labels == CLEAN), arg.value, 1)
+            for arg in args
+        ]
+        now = [a & b for a, b in zip(waiting, faulty(bind(eqn, operands)), strict=True)]
+        found = [jnp.where(a, newest, b) for a, b in zip(now, found, strict=True)]
+        waiting = [a & ~b for a, b in zip(waiting, now, strict=True)]
+        newest = _least([jnp.where(x < limit, CLEAN, x) for x in labels])
+        return count + 1, newest, jnp.minimum(newest, CLEAN - 1) + 1, found, waiting
+
+    def unfinished(state: Any) -> Array:
+        return (state[0] < _MOST_PROBES) & jnp.stack([x.any() for x in state[-1]]).any()
+
+    start = (0, CLEAN, jnp.uint32(0), [jnp.full(y.shape, CLEAN) for y in outs], faulty(outs))
+    _, newest, _, found, waiting = lax.while_loop(unfinished, probe, start)
+    return [jnp.where(a, newest, b) for a, b in zip(waiting, found, strict=True)]

@@ -1,0 +1,70 @@
+"""What `gk.find_nan` returns."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+from gradkit.diagnose._display import Readable, Rows
+
+_MOST_CALLERS = 3
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class NanReport(Readable):
+    """Where a NaN or an infinity that reaches the loss or its gradient was born.
+
+    Attributes:
+        file, line, source: The user's line, and its text. For an argument, the function's first.
+        phase: "forward" if the function computed it, "backward" if a derivative did.
+        operation: The primitive, such as "sqrt", or "argument".
+        argument: The argument that holds it, such as `batch['x']`, or None.
+        steps: The step of each enclosing loop, outermost first, counted as the forward pass runs.
+        index: The element's index in the operation's result, or in the argument.
+        value: That element when it was born.
+        operands: An elementwise operation's numbers at `index`. Any other's whole arrays.
+        reaches: "the loss", or the gradient that is not finite.
+        hint: How to mend it, or "" if the cause is not a known one.
+    """
+
+    file: str
+    line: int
+    source: str
+    phase: Literal["forward", "backward"]
+    operation: str
+    argument: str | None = None
+    steps: tuple[int, ...] = ()
+    index: tuple[int, ...]
+    value: Any
+    operands: tuple[Any, ...] = ()
+    reaches: str
+    hint: str
+    # The blamed line and its callers, and what happened there, as they are shown.
+    _calls: tuple[str, ...] = field(default=())
+    _event: str = ""
+
+    def _layout(self) -> tuple[str, Rows]:
+        what = "A NaN" if np.isnan(self.value) else "An infinity"
+        if self.argument is not None:
+            headline = f"{what} in the argument {self.argument} reaches {self.reaches}."
+        else:
+            headline = f"{what} born in the {self.phase} pass reaches {self.reaches}."
+        rows = [
+            ("at", f"{self._calls[0]}\n{self.source}"),
+            ("called from", "\n".join(self._calls[1 : 1 + _MOST_CALLERS])),
+            ("operation", self._event),
+            ("loop step", ", then ".join(map(str, self.steps))),
+            ("element", str(list(self.index)) if self.index else ""),
+            ("to mend", self.hint),
+        ]
+        return headline, [row for row in rows if row[1]]
+
+
+def show(operand: Any) -> str:
+    """A number, or an array's type and range."""
+    if np.ndim(operand) == 0:
+        return f"{np.asarray(operand).item():.6g}"
+    text = f"{operand.dtype}{list(operand.shape)}"
+    if not operand.size or operand.dtype.kind in "cb":
+        return text
+    return f"{text} from {show(operand.min())} to {show(operand.max())}"
