@@ -59,6 +59,8 @@ class Driver:
         )
         if self.replays:
             self.inputs = Layout.of(engine.inputs_like, "inputs", self.source("inputs_like"))
+            if not self.inputs.slots:
+                raise ValueError(f"{self.source('inputs_like')} needs an array, to count steps by.")
             self.max_steps = self._checked_steps(engine.max_steps)
 
     def _checked_steps(self, count: Any) -> int:

@@ -1,4 +1,4 @@
-"""The structure, shapes and dtypes of a pytree, and the check of host code's results against them."""
+"""A pytree's structure, shapes and dtypes, and the check of host code's results against them."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace

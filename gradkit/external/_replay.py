@@ -30,7 +30,7 @@ class Record(NamedTuple):
     start: Any
     remainder: Any
     inputs: Any
-    count: Any  # type: ignore[assignment]
+    count: Any
 
 
 def empty_record(driver: Driver, start: Any, remainder: Any) -> Record:

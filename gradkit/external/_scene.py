@@ -12,6 +12,7 @@ from gradkit.external._calls import entries, trial_error
 from gradkit.external._driver import Driver
 from gradkit.external._layout import Layout, Slot
 from gradkit.external._precision import StateFormat
+from gradkit.external._primitive import together
 from gradkit.external._protocols import Engine, ReplayEngine
 from gradkit.external._replay import empty_record, replay
 from gradkit.external._state import State, parts_of
@@ -126,6 +127,7 @@ class Scene:
         inputs = as_arrays(inputs, "scene.rollout: inputs")
         length = _count_steps(inputs, length)
         if not self._driver.replays or not length:
+            state, inputs = together((state, inputs))
             return jax.lax.scan(self.step, state, inputs, length)
         one = self._driver.inputs.narrowed()
         given = _leaves_for(one, inputs, f"Engine {self._driver.name}", skip=1)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
 from gradkit._jaxpr import Loop, closed, evaluate, traced_call
-from gradkit.external._tags import Identity, assert_p, is_library, tag_p, users_line
+from gradkit.external._tags import UNKNOWN, Identity, assert_p, is_library, tag_p, users_line
 
 # Equations whose operands and results are those of a body, by the parameter that holds it.
 _CALLS = {
@@ -51,26 +51,40 @@ def strict(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @dataclass(frozen=True)
+class _Site:
+    """An equation, and the one whose body it is in."""
+
+    eqn: JaxprEqn
+    outer: "_Site | None"
+
+    def located(self) -> tuple[str, JaxprEqn]:
+        """The user's line, and the innermost equation that records it."""
+        frames = getattr(self.eqn.source_info.traceback, "frames", [])
+        line = users_line((frame.file_name, frame.line_num) for frame in frames)
+        return self.outer.located() if line == UNKNOWN and self.outer else (line, self.eqn)
+
+
+@dataclass(frozen=True)
 class _Origin:
-    """The tag of a value that was computed from what `scene` gave at `eqn`."""
+    """The tag of a value that was computed from what `scene` gave at `site`."""
 
     scene: Identity
-    eqn: JaxprEqn
+    site: _Site
 
     def __str__(self) -> str:
-        return f"{_line(self.eqn)}, from {self.scene}"
+        return f"{self.site.located()[0]}, from {self.scene}"
 
 
 @dataclass(frozen=True)
 class _Either:
-    """The tag of a value that `eqn` chooses from two scenes. Reading it is the error.
+    """The tag of a value that `site` chooses from two scenes. Reading it is the error.
 
     Under `grad`, the branches of a `cond` share the outputs that only the backward pass reads.
     """
 
     first: _Origin
     second: _Origin
-    eqn: JaxprEqn
+    site: _Site
 
 
 @dataclass
@@ -80,16 +94,12 @@ class _Reference:
     tag: _Origin | None = None
 
 
-def _line(eqn: JaxprEqn) -> str:
-    frames = getattr(eqn.source_info.traceback, "frames", [])
-    return users_line((frame.file_name, frame.line_num) for frame in frames)
-
-
-def _mixing_error(first: _Origin, second: _Origin, eqn: JaxprEqn) -> ValueError:
+def _mixing_error(first: _Origin, second: _Origin, site: _Site) -> ValueError:
+    line, eqn = site.located()
     name = eqn.params["name"] if eqn.primitive.name == "jit" else eqn.primitive.name
     what = "a call of a scene" if eqn.primitive is tag_p else name.removeprefix("gradkit_")
     return ValueError(
-        f"Values from two scenes are mixed at {_line(eqn)} ({what}).\n"
+        f"Values from two scenes are mixed at {line} ({what}).\n"
         f"  One comes from {first}.\n"
         f"  The other comes from {second}.\n"
         "If that is meant, pass one of them through external.sceneless."
@@ -99,25 +109,23 @@ def _mixing_error(first: _Origin, second: _Origin, eqn: JaxprEqn) -> ValueError:
 def _settled(tag: Any) -> _Origin | None:
     """The origin of a value that is read. Constants stand for themselves, and have none."""
     if isinstance(tag, _Either):
-        raise _mixing_error(tag.first, tag.second, tag.eqn)
+        raise _mixing_error(tag.first, tag.second, tag.site)
     tag = tag.tag if isinstance(tag, _Reference) else tag
     return tag if isinstance(tag, _Origin) else None
 
 
-def _joined(tags: Iterable[Any], eqn: JaxprEqn) -> _Origin | None:
+def _joined(tags: Iterable[Any], at: _Site) -> _Origin | None:
     origins = [origin for origin in map(_settled, tags) if origin is not None]
     for origin in origins:
         if origin.scene is not origins[0].scene:
-            raise _mixing_error(origins[0], origin, eqn)
+            raise _mixing_error(origins[0], origin, at)
     return origins[0] if origins else None
 
 
-def _chosen(tags: Sequence[Any], eqn: JaxprEqn) -> Any:
+def _chosen(tags: Sequence[Any], at: _Site) -> Any:
     """As `_joined`, for alternatives."""
     origins = [tag for tag in tags if isinstance(tag, _Origin)]
-    clashes = [
-        _Either(origins[0], tag, eqn) for tag in origins if tag.scene is not origins[0].scene
-    ]
+    clashes = [_Either(origins[0], tag, at) for tag in origins if tag.scene is not origins[0].scene]
     return next(
         iter([*(tag for tag in tags if isinstance(tag, _Either)), *clashes, *origins]), None
     )
@@ -128,17 +136,23 @@ class _Follower:
     """Runs programs on tags in place of values.
 
     Attributes:
-        caller: Inside a library's jitted function, the call of it. The lines that such a
-            function's equations record are those of whoever called it first.
+        outer: The equation whose body is being run.
+        in_library: Whether that is a call of a library's jitted function, and stands for all
+            that is inside. The lines recorded there are those of whoever called it first.
     """
 
-    caller: JaxprEqn | None = None
+    outer: _Site | None = None
+    in_library: bool = False
 
     def run(self, body: Any, tags: Sequence[Any]) -> list[Any]:
         return evaluate(closed(body), tags, self._apply)
 
     def _apply(self, eqn: JaxprEqn, tags: Sequence[Any]) -> Sequence[Any]:
-        name, at, count = eqn.primitive.name, self.caller or eqn, len(eqn.outvars)
+        at = self.outer if self.outer and self.in_library else _Site(eqn, self.outer)
+        return _Follower(at, self.in_library or _is_library_call(eqn))._results(eqn, tags, at)
+
+    def _results(self, eqn: JaxprEqn, tags: Sequence[Any], at: _Site) -> Sequence[Any]:
+        name, count = eqn.primitive.name, len(eqn.outvars)
         # The backward pass sums every scene's share of a gradient, which is no mistake.
         if "transpose(" in str(eqn.source_info.name_stack):
             return [None] * count
@@ -147,12 +161,11 @@ class _Follower:
         if eqn.primitive is assert_p:
             if (origin := _settled(tags[0])) is not None:
                 raise ValueError(
-                    f"assert_sceneless at {_line(at)} got a value that comes from {origin}."
+                    f"assert_sceneless at {at.located()[0]} got a value that comes from {origin}."
                 )
             return [None]
         if name in _CALLS:
-            body = eqn.params[_CALLS[name]]
-            return (replace(self, caller=at) if _is_library_call(eqn) else self).run(body, tags)
+            return self.run(eqn.params[_CALLS[name]], tags)
         if name in _HANDED_ON:
             return tags[len(tags) - count :]
         if name in ("scan", "gradkit_scan"):
@@ -164,7 +177,7 @@ class _Follower:
             return [_chosen([tags[0], *each], at) for each in zip(*branches, strict=True)]
         return self._opaque(eqn, tags, at)
 
-    def _opaque(self, eqn: JaxprEqn, tags: Sequence[Any], at: JaxprEqn) -> list[Any]:
+    def _opaque(self, eqn: JaxprEqn, tags: Sequence[Any], at: _Site) -> list[Any]:
         """Every result depends on every operand, and on every scene that a body uses."""
         tag = _joined(tags, at)
         for body in jax.tree.leaves(list(eqn.params.values()), _is_body):
@@ -175,7 +188,7 @@ class _Follower:
         is_reference = [type(var.aval).__name__ == "AbstractRef" for var in eqn.outvars]
         return [_Reference(tag) if flag else tag for flag in is_reference]
 
-    def _scan(self, loop: Loop, tags: Sequence[Any], at: JaxprEqn) -> list[Any]:
+    def _scan(self, loop: Loop, tags: Sequence[Any], at: _Site) -> list[Any]:
         consts, init, xs = loop.inputs(tags)
 
         def step(carry: list[Any]) -> list[Any]:
@@ -183,7 +196,7 @@ class _Follower:
 
         return _fixed_point(step, init, tags, at)
 
-    def _while(self, params: Any, tags: Sequence[Any], at: JaxprEqn) -> list[Any]:
+    def _while(self, params: Any, tags: Sequence[Any], at: _Site) -> list[Any]:
         first, last = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
 
         def step(carry: list[Any]) -> list[Any]:
@@ -194,15 +207,15 @@ class _Follower:
         return _fixed_point(step, tags[last:], tags, at)
 
 
-def _retagged(tag: Any, scene: Identity | None, eqn: JaxprEqn) -> _Origin | None:
+def _retagged(tag: Any, scene: Identity | None, at: _Site) -> _Origin | None:
     if scene is None:
         return None
-    _joined([tag, origin := _Origin(scene, eqn)], eqn)
+    _joined([tag, origin := _Origin(scene, at)], at)
     return origin
 
 
 def _fixed_point(
-    step: Callable[[list[Any]], list[Any]], init: Sequence[Any], tags: Sequence[Any], at: JaxprEqn
+    step: Callable[[list[Any]], list[Any]], init: Sequence[Any], tags: Sequence[Any], at: _Site
 ) -> list[Any]:
     """Repeats a loop's body until no carry, and no reference among `tags`, gains a tag."""
     references = [tag for tag in tags if isinstance(tag, _Reference)]

@@ -17,6 +17,7 @@ from jax.interpreters import ad, batching, mlir
 from gradkit._jaxpr import declare_composite, is_tracing
 from gradkit.external._layout import has_gradient
 
+UNKNOWN = "an unknown line"
 _LIBRARIES = (Path(jax.__file__).parent, Path(__file__).parent.parent)
 _CONTEXTLIB = str(Path(sysconfig.get_path("stdlib"), "contextlib.py"))
 
@@ -39,7 +40,7 @@ def is_library(file: str) -> bool:
 
 def users_line(frames: Iterable[tuple[str, int]]) -> str:
     """The first (file, line) that is the user's, as "file:line"."""
-    return next((f"{f}:{line}" for f, line in frames if not is_library(f)), "an unknown line")
+    return next((f"{f}:{line}" for f, line in frames if not is_library(f)), UNKNOWN)
 
 
 def tagged(tree: Any, scene: Identity | None) -> Any:

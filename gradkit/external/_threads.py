@@ -81,6 +81,10 @@ def owner_of(runtime: str) -> Owner:
         return _owners[runtime]
 
 
-def current_owner() -> Owner | None:
-    """The owner whose thread the caller is on, if any."""
-    return next((owner for owner in list(_owners.values()) if owner.is_current()), None)
+def required_owner(engine: str) -> None:
+    """Refuses to make, on any other thread, an engine that will be called on an owner's."""
+    if not any(owner.is_current() for owner in list(_owners.values())):
+        raise RuntimeError(
+            f"A {engine} must be made on the thread that will run it. Write a function that "
+            "initialises the simulator and returns the engine, and pass it as Scene(function)."
+        )

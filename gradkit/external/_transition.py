@@ -32,7 +32,8 @@ class Transition:
 
     def __call__(self, value: Any, remainder: Any, inputs: Any) -> Any:
         name = f"{self.driver.name}.{self.driver.method}"
-        arguments = together({"value": value, "remainder": remainder, "inputs": inputs})
+        parts = together((value, remainder, inputs))
+        arguments = dict(zip(["value", "remainder", "inputs"], parts, strict=True))
         return call(Definition(name, self._forward, self._bprop, self._jvp), arguments, {})
 
     def _on_host(

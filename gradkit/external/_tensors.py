@@ -1,0 +1,68 @@
+"""Between NumPy and PyTorch, for `from_torch` and Genesis."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gradkit.external._calls import extra
+from gradkit.external._layout import has_gradient
+
+
+def pytorch() -> Any:
+    """The `torch` module."""
+    return extra("torch", "torch")
+
+
+@contextmanager
+def recording() -> Iterator[None]:
+    """Has autograd record, whatever mode the calling thread is in."""
+    with pytorch().inference_mode(False), pytorch().enable_grad():
+        yield
+
+
+def to_tensor(x: np.ndarray, device: Any = None, dtype: Any = None) -> Any:
+    """A tensor of the numbers in `x`, in `dtype` if they are real floats."""
+    torch = pytorch()
+    if x.dtype == jnp.bfloat16:
+        tensor = torch.from_numpy(x.astype(np.float32)).bfloat16()
+    else:
+        tensor = torch.from_numpy(x)
+    return tensor.to(device=device, dtype=dtype if tensor.is_floating_point() else None)
+
+
+def to_numpy(tensor: Any) -> np.ndarray:
+    """The numbers in a tensor, perhaps without a copy."""
+    torch = pytorch()
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"Every result must be a tensor, but one is {type(tensor).__name__}.")
+    if tensor.dtype == torch.bfloat16:
+        return tensor.float().numpy(force=True).astype(jnp.bfloat16)
+    return tensor.to_dense().numpy(force=True)
+
+
+def watched(x: np.ndarray, device: Any = None, dtype: Any = None) -> Any:
+    """As `to_tensor`, with a gradient if it can have one."""
+    return to_tensor(x, device, dtype).requires_grad_(has_gradient(x))
+
+
+def pull_back(outs: Any, douts: Any, sources: Sequence[Any], likes: Sequence[np.ndarray]) -> Any:
+    """The gradient of each source, as an array like its own in `likes`, or None if it has none.
+
+    For complex numbers, PyTorch's gradients are the conjugates of JAX's.
+    """
+    pairs = zip(jax.tree.leaves(outs), jax.tree.leaves(douts), strict=True)
+    roots = [(y, to_tensor(dy, y.device).to(y.dtype).conj()) for y, dy in pairs if y.requires_grad]
+    wanted = [x for x in sources if x.requires_grad]
+    if not roots or not wanted:
+        return [None] * len(sources)
+    ys, dys = zip(*roots, strict=True)
+    found = iter(pytorch().autograd.grad(ys, wanted, dys, allow_unused=True))
+    grads = [next(found) if x.requires_grad else None for x in sources]
+    return [
+        None if grad is None else to_numpy(grad.conj()).astype(like.dtype, copy=False)
+        for grad, like in zip(grads, likes, strict=True)
+    ]

@@ -1,0 +1,143 @@
+"""Warp kernels as an `Engine`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from gradkit.external._calls import entries, extra
+from gradkit.external._layout import has_gradient
+
+
+class WarpEngine:
+    """A step that launches Warp kernels, differentiated by a fresh `wp.Tape` each time.
+
+    Warp's adjoints are wrong if a buffer is overwritten or lacks `requires_grad`. Both are errors
+    here, as far as the launches' `inputs` and `outputs` show.
+
+    Args:
+        step: `step(state, inputs)` takes pytrees of Warp arrays and returns `(state, obs)` in
+            other arrays, made with `requires_grad=True`. It must not write to its arguments.
+        state: The first state, as a pytree of Warp or NumPy arrays. A Warp array also gives the
+            type of that leaf, such as `wp.vec3`. A scalar reaches `step` as an array of one.
+        inputs_like: Gives the inputs' types likewise. By default they are arrays of numbers.
+        device: A Warp device; by default the current one.
+    """
+
+    def __init__(
+        self,
+        step: Callable[[Any, Any], Any],
+        state: Any,
+        *,
+        inputs_like: Any = None,
+        device: Any = None,
+    ) -> None:
+        self._wp = extra("warp", "warp")
+        self._step, self._state, self._inputs_like = step, state, inputs_like
+        self._device = self._wp.get_device(device)
+        self._first = jax.tree.map(self._to_numpy, state)
+
+    def init(self) -> Any:
+        """The first state."""
+        return self._first
+
+    def step(self, state: Any, inputs: Any) -> tuple[Any, Any]:
+        """The next state and the observation."""
+        with self._wp.ScopedDevice(self._device):
+            after, obs = jax.tree.map(self._to_numpy, self._run(state, inputs)[1])
+        return jax.tree.map(_shaped_like, after, state), obs
+
+    def step_vjp(self, state: Any, inputs: Any, d_state: Any, d_obs: Any) -> tuple[Any, Any]:
+        """Runs the step on a tape, and then the tape backwards."""
+        with self._wp.ScopedDevice(self._device):
+            with self._wp.Tape() as tape:
+                args, outs = self._run(state, inputs)
+            self._check_launches(tape)
+            try:
+                self._seed(outs, (d_state, d_obs))
+                tape.backward()
+                return jax.tree.map(self._gradient, args, (state, inputs))
+            finally:
+                tape.zero()  # arrays that the step keeps would add to their old gradients
+
+    def _run(self, state: Any, inputs: Any) -> tuple[Any, Any]:
+        like = inputs if self._inputs_like is None else self._inputs_like
+        args = jax.tree.map(self._to_warp, (state, inputs), (self._state, like))
+        before = [self._to_numpy(x).tobytes() for x in jax.tree.leaves(args)]
+        outs = entries(self._step(*jax.tree.map(lambda x: x, args)), ["state", "obs"], "The step")
+        if before != [x.numpy().tobytes() for x in jax.tree.leaves(args)]:
+            raise ValueError(
+                "The step wrote to its state or inputs, which Warp's adjoint needs as they were. "
+                "Write the next state to new arrays."
+            )
+        for out in jax.tree.leaves(outs):
+            if not isinstance(out, self._wp.array):
+                raise TypeError(f"The step must return Warp arrays, but returned {type(out)}.")
+        return args, tuple(outs)
+
+    def _to_numpy(self, x: Any) -> np.ndarray:
+        return np.array(x.numpy() if isinstance(x, self._wp.array) else x)
+
+    def _to_warp(self, x: np.ndarray, like: Any) -> Any:
+        dtype = (
+            like.dtype if isinstance(like, self._wp.array) else self._wp.dtype_from_numpy(x.dtype)
+        )
+        return self._wp.array(np.atleast_1d(x), dtype=dtype, requires_grad=has_gradient(x))
+
+    def _gradient(self, array: Any, like: np.ndarray) -> np.ndarray | None:
+        if not has_gradient(like):
+            return None
+        return array.grad.numpy().astype(like.dtype).reshape(like.shape)
+
+    def _seed(self, outs: Any, douts: Any) -> None:
+        """Sets the results' gradients. One array may be returned twice, or be a view of another."""
+        pairs = [
+            (out, dout)
+            for out, dout in zip(jax.tree.leaves(outs), jax.tree.leaves(douts), strict=True)
+            if has_gradient(dout)
+        ]
+        for out, _ in pairs:
+            if out.grad is None:
+                raise ValueError("The step returned an array without requires_grad=True.")
+            out.grad.zero_()
+        for out, dout in pairs:
+            so_far = out.grad.numpy()
+            out.grad.assign(so_far + dout.reshape(so_far.shape).astype(so_far.dtype))
+
+    def _check_launches(self, tape: Any) -> None:
+        read: set[Any] = set()
+        cut: set[Any] = set()  # written from something with a gradient, but without one
+        for launch in tape.launches:
+            if callable(launch):
+                continue
+            kernel, (inputs, outputs) = launch[0].key, map(self._float_arrays, launch[3:5])
+            if not cut.isdisjoint(map(_place, inputs)):
+                raise ValueError(
+                    f"The kernel {kernel} reads an array that was computed without "
+                    "requires_grad=True, where the gradient would stop."
+                )
+            read.update(map(_place, inputs))
+            if not read.isdisjoint(map(_place, outputs)):
+                raise ValueError(
+                    f"The kernel {kernel} overwrites an array that has been read, which Warp's "
+                    "adjoint needs as it was. Give each launch new outputs."
+                )
+            if any(x.requires_grad for x in inputs):
+                cut.update(_place(x) for x in outputs if not x.requires_grad)
+
+    def _float_arrays(self, args: Any) -> list[Any]:
+        wp = self._wp
+        arrays = [x for x in args if isinstance(x, wp.array) and x.size]
+        scalars = [getattr(x.dtype, "_wp_scalar_type_", x.dtype) for x in arrays]
+        floats = (wp.float16, wp.float32, wp.float64)
+        return [x for x, scalar in zip(arrays, scalars, strict=True) if scalar in floats]
+
+
+def _place(array: Any) -> tuple[int, Any]:
+    return array.ptr, array.shape
+
+
+def _shaped_like(x: np.ndarray, like: np.ndarray) -> np.ndarray:
+    """Warp has no arrays of rank 0."""
+    return x.reshape(()) if x.shape == (1,) and like.ndim == 0 else x
