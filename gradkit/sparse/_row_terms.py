@@ -16,7 +16,7 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, Literal
 
-from gradkit._jaxpr import Atom, Loop, bind, closed, evaluate, unsharded
+from gradkit._jaxpr import SCANS, Atom, Loop, bind, closed, evaluate, rebuilt, tree_like, unsharded
 from gradkit._jaxpr._walk import PLAIN_CALLS, places_arrays
 from gradkit.sparse._checks import narrowed
 from gradkit.sparse._pattern import pattern_of
@@ -61,6 +61,10 @@ class Terms:
     def mapped(self, change: Callable[[Part], Part]) -> "Terms":
         """The terms after a linear change to the array."""
         return self + DENSE if self.carries else replace(self, parts=tuple(map(change, self.parts)))
+
+    def scaled(self, scale: Callable[[Array], Array]) -> "Terms":
+        """The terms after the same linear change to each element."""
+        return self.mapped(lambda part: part._replace(values=scale(part.values)))
 
 
 ZERO, DENSE = Terms(), Terms(dense=True)
@@ -107,8 +111,8 @@ class Tracker:
             # The barrier is what keeps XLA from saving the values that are to be recomputed.
             held = lax.optimization_barrier(list(args)) if params["prevent_cse"] else args
             return self.run(params["jaxpr"], held, terms)
-        if name == "scan":
-            return self._scan(Loop.of(params), args, terms)
+        if name in SCANS:
+            return self._scan(eqn, args, terms)
         if name == "cond" and params.get("branches_platforms") is None:
             return self._cond(params["branches"], args)
         return bind(eqn, args), [_terms_of_result(eqn, args, terms)]
@@ -117,26 +121,26 @@ class Tracker:
         inexact = jnp.issubdtype(getattr(aval, "dtype", bool), jnp.inexact)
         return inexact and aval.size in self.sizes
 
-    def _scan(self, loop: Loop, args: Sequence[Any], terms: list[Terms]) -> Results:
+    def _scan(self, eqn: JaxprEqn, args: Sequence[Any], terms: list[Terms]) -> Results:
         """What a step adds to a carry becomes an output of the step."""
-        (consts, init, xs), (_, before, _) = loop.inputs(args), loop.inputs(terms)
+        loop, count = Loop.of(eqn.params), len(eqn.outvars)
+        consts, before, xs = loop.inputs(terms)
         own = [Terms(carries=(k,)) for k in range(loop.num_carry)]
         added: list[Terms] = []
 
-        def step(carry: list[Any], x: list[Any]) -> Any:
-            given = [*[DENSE] * len(consts), *own, *[DENSE] * len(x)]
-            outs, found = self.run(loop.body, [*consts, *carry, *x], given)
+        def step(body: Any, _: None, *args: Any) -> list[Any]:
+            outs, found = self.run(body, args, [*[DENSE] * len(consts), *own, *[DENSE] * len(xs)])
             added[:] = [
                 replace(new, carries=()) if new.carries == (k,) else new + DENSE
                 for k, new in enumerate(found[: loop.num_carry])
             ]
-            carry, ys = loop.outputs(outs)
-            return carry, (ys, [new.parts for new in added])
+            return [*outs, *jax.tree.leaves([new.parts for new in added])]
 
-        carry, (ys, stacks) = lax.scan(step, init, xs, loop.length, loop.reverse, loop.unroll)
-        pairs = zip(before, added, stacks, strict=True)
-        after = [old + replace(new, parts=tuple(map(_unstacked, p))) for old, new, p in pairs]
-        return [*carry, *ys], [*after, *[DENSE] * len(ys)]
+        outs = rebuilt(eqn, args, step)
+        stacks = tree_like([new.parts for new in added], outs[count:])
+        triples = zip(before, added, stacks, strict=True)
+        after = [old + replace(new, parts=tuple(map(_unstacked, p))) for old, new, p in triples]
+        return outs[:count], after + [DENSE] * (count - len(after))
 
     def _cond(self, branches: Sequence[Any], args: Sequence[Any]) -> Results:
         """Each branch gives its own parts, and padding in place of the others'."""
@@ -179,20 +183,28 @@ def _terms_of_result(eqn: JaxprEqn, args: Sequence[Any], terms: list[Terms]) -> 
     if name in _LAYOUT and jnp.size(args[0]) == out.size:
         axes = list(params.get("broadcast_dimensions") or params.get("dimensions") or ())
         return terms[0] if name == "squeeze" or axes == sorted(axes) else DENSE
-    if name in ("convert_element_type", "neg", "real") or (name, *map(jnp.ndim, args[1:])) in (
-        ("mul", 0),
-        ("div", 0),
-    ):
-        return terms[0].mapped(lambda p: p._replace(values=bind(eqn, [p.values, *args[1:]])[0]))
+    if name == "convert_element_type":
+        return terms[0].scaled(lambda values: lax.convert_element_type(values, out.dtype))
+    if name in ("neg", "real"):
+        return terms[0].scaled(getattr(lax, name))
+    if name in ("mul", "div") and not jnp.ndim(args[1]):
+        return terms[0].scaled(lambda values: getattr(lax, name)(values, _whole(args[1])))
     if name == "mul" and not jnp.ndim(args[0]):
-        return terms[1].mapped(lambda p: p._replace(values=args[0] * p.values))
+        return terms[1].scaled(lambda values: lax.mul(_whole(args[0]), values))
     if name.startswith("psum") and params.get("axis_index_groups") is None:
         return terms[0].mapped(lambda part: _from_all_devices(part, params["axes"]))
-    if name in _SOURCES and (part := _SOURCES[name](eqn, args, terms)) is not None:
-        rows = part._replace(ids=unsharded(part.ids), values=unsharded(part.values))
-        new = Terms((rows,), looked_up=name != "pad")
+    if name in _SOURCES and (part := _SOURCES[name](eqn, list(map(_whole, args)), terms)):
+        new = Terms((part,), looked_up=name != "pad")
         return new + terms[0] if name == "scatter-add" else new
     return DENSE
+
+
+def _whole(x: Any) -> Any:
+    """`x` on every device, typed for the mesh in force here. An equation may have its own."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.empty or jax.typeof(x).sharding.mesh in (mesh, jax.sharding.AbstractMesh((), ())):
+        return unsharded(x)
+    return jax.sharding.reshard(x, jax.NamedSharding(mesh, jax.P()))
 
 
 def _from_all_devices(part: Part, axes: Sequence[Any]) -> Part:
@@ -206,7 +218,7 @@ def _from_all_devices(part: Part, axes: Sequence[Any]) -> Part:
 
 def _scattered(eqn: JaxprEqn, args: Sequence[Any], _: list[Terms]) -> Part | None:
     """The gradient of a gather that takes all or some of one row for each id."""
-    table, indices, updates = args[0], unsharded(args[1]), unsharded(args[2])
+    table, indices, updates = args
     dims, mode, shape = eqn.params["dimension_numbers"], eqn.params["mode"], jnp.shape(table)
     if 0 not in dims.scatter_dims_to_operand_dims:
         return None

@@ -4,6 +4,7 @@
 Their `places` are (n,) for one leading axis, or (n, d) for d of them.
 """
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -44,7 +45,8 @@ def take(x: Array, places: Any) -> Array:
     axes = tuple(range(depth))
     numbers = lax.GatherDimensionNumbers(tuple(range(1, x.ndim - depth + 1)), axes, axes)
     sizes = (1,) * depth + x.shape[depth:]
-    return lax.gather(x, places, numbers, sizes, mode=_DROP, fill_value=0)
+    gather = partial(lax.gather, dimension_numbers=numbers, slice_sizes=sizes, fill_value=0)
+    return _placed_by_xla(partial(gather, mode=_DROP), x, places)
 
 
 def spread(values: Array, places: Any, shape: Shape) -> Array:
@@ -60,7 +62,15 @@ def scattered(scatter: Any, values: Array, places: Any, shape: Shape, start: Any
         return out
     axes = tuple(range(len(shape)))
     numbers = lax.ScatterDimensionNumbers(tuple(range(1, values.ndim)), axes, axes)
-    return scatter(alike_on_mesh(out, values)[0], places, values, numbers, mode=_DROP)
+    operands = alike_on_mesh(out, places, values)
+    return _placed_by_xla(partial(scatter, dimension_numbers=numbers, mode=_DROP), *operands)
+
+
+def _placed_by_xla(fn: Any, *args: Array) -> Array:
+    """Under `vmap` over an explicitly sharded axis, JAX would ask where the result is to lie."""
+    if not jax.sharding.get_abstract_mesh().explicit_axes:
+        return fn(*args)
+    return jax.sharding.auto_axes(fn, out_sharding=jax.P())(*args)
 
 
 def _operands(x: Any, places: Any) -> list[Array]:
