@@ -9,6 +9,8 @@ import numpy as np
 
 # From steps that suit float32 to those that suit float64, relative to the size of the numbers.
 _STEPS = 0.03 / 4.0 ** np.arange(10)
+# A number, or a derivative relative to the result, that is as good as zero.
+_NEGLIGIBLE = 1e-10
 
 
 class Slope(NamedTuple):
@@ -42,7 +44,7 @@ def slope(
     Returns:
         None if there are no two steps at which `terms` is finite.
     """
-    scale = float(np.abs(x).max(initial=0)) or 1.0
+    scale = largest if (largest := float(np.abs(x).max(initial=0))) > _NEGLIGIBLE else 1.0
     found = []
     for step in _STEPS * scale:
         high, low = (np.array(x + sign * step * direction, x.dtype) for sign in (1, -1))
@@ -55,7 +57,9 @@ def slope(
         if np.isfinite(measured):
             products = (gradient * taken).real
             size = float(np.linalg.norm(np.nan_to_num(products)))
-            noise = (eps * np.linalg.norm(above) + jnp.finfo(x.dtype).eps * scale * size) / step
+            value = np.linalg.norm(above)
+            noise = (eps * value + jnp.finfo(x.dtype).eps * scale * size) / step
+            noise += _NEGLIGIBLE * value / min(scale, 1)
             found.append(Slope(measured, products.sum(), size, noise, noise))
     # Two steps that miss the prediction by the same amount are both accurate.
     estimates = [

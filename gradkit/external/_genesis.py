@@ -60,12 +60,13 @@ class GenesisEngine:
 
     def init(self) -> Any:
         """What `get_state` gives after a reset."""
-        self._scene.reset()
-        return jax.tree.map(to_numpy, self._get_state())
+        with recording():
+            self._scene.reset()
+            return jax.tree.map(to_numpy, self._get_state())
 
     def rollout(self, state: Any, inputs: Any) -> tuple[Any, Any]:
         """The last state and every observation."""
-        with pytorch().no_grad():
+        with recording():  # Genesis keeps views, which autograd would refuse if made without it
             return jax.tree.map(to_numpy, self._replayed(state, inputs)[1])
 
     def rollout_vjp(self, state: Any, inputs: Any, d_state: Any, d_obs: Any) -> tuple[Any, Any]:

@@ -1,6 +1,6 @@
 """A pytree's structure, shapes and dtypes, and the check of host code's results against them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -81,15 +81,21 @@ class Layout:
         rest = iter(leaves)
         return self.build([next(rest) if moves else None for moves in self.moving])
 
-    def take(self, arrays: Iterable[np.ndarray]) -> Any:
-        """For the host: the pytree made of the next few of `arrays`, in this layout's dtypes."""
-        pairs = zip(self.slots, arrays, strict=False)
-        return self.build([x.astype(slot.dtype, copy=False) for slot, x in pairs])
+    # What follows runs on every call, where even a `zip` shows.
 
-    def take_gradient(self, arrays: Iterable[np.ndarray]) -> Any:
+    @cached_property
+    def _rows(self) -> list[tuple[int, Slot, bool]]:
+        return [(i, slot, has_gradient(slot)) for i, slot in enumerate(self.slots)]
+
+    def take(self, arrays: Iterator[np.ndarray]) -> Any:
+        """For the host: the pytree made of the next few of `arrays`, in this layout's dtypes."""
+        return self.structure.unflatten([np.asarray(next(arrays), s.dtype) for s in self.slots])
+
+    def take_gradient(self, arrays: Iterator[np.ndarray]) -> Any:
         """As `take`, where `arrays` has only the moving leaves. The others become zeros."""
-        rest, pairs = iter(arrays), zip(self.slots, self.moving, strict=True)
-        return self.take(next(rest) if moves else np.zeros(*slot) for slot, moves in pairs)
+        return self.structure.unflatten(
+            [np.asarray(next(arrays), s.dtype) if m else np.zeros(*s) for _, s, m in self._rows]
+        )
 
     def read(self, result: Any, source: str, into: "Layout | None" = None) -> list[np.ndarray]:
         """Checked copies of the leaves of what `source` returned, in the dtypes of `into`."""
@@ -97,15 +103,19 @@ class Layout:
             leaves = self.structure.flatten_up_to(result)
         except (TypeError, ValueError):
             raise self._structure_error(result, source, self.label) from None
-        parts = zip(leaves, self.slots, (into or self).slots, self.names, strict=True)
-        return [_copy(x, slot, kept.dtype, source, name) for x, slot, kept, name in parts]
+        kept = (into or self).slots
+        for i, slot, _ in self._rows:
+            leaves[i] = _copy(leaves[i], slot, kept[i].dtype, source, self.names[i])
+        return leaves
 
     def read_gradient(self, result: Any, source: str, kind: str = "gradient") -> list[np.ndarray]:
         """As `read`, for the moving leaves of a derivative, in which None means zero."""
-        parts = zip(self.spread(result, source, kind), self.slots, self.names, strict=True)
+        leaves = self.spread(result, source, kind)
         return [
-            np.zeros(*slot) if x is None else _copy(x, slot, slot.dtype, source, name, kind)
-            for (x, slot, name), moves in zip(parts, self.moving, strict=True)
+            np.zeros(*slot)
+            if leaves[i] is None
+            else _copy(leaves[i], slot, slot.dtype, source, self.names[i], kind)
+            for i, slot, moves in self._rows
             if moves
         ]
 
@@ -162,6 +172,8 @@ def _copy(
     array = np.asarray(leaf)
     if array.shape == slot.shape and array.dtype == dtype:
         return array.copy()
+    if array.shape == slot.shape and array.dtype == np.float64 and dtype == np.float32:
+        return array.astype(dtype, order="C")
     what = f"the {kind} of {name}" if kind else name
     if array.dtype.kind in "OSU":
         raise TypeError(f"{source} returned {leaf!r} for {what}, where {slot} was expected.")

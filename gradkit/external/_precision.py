@@ -1,19 +1,19 @@
 """Carry an engine's float64 state through a JAX that holds float32, without rounding it.
 
-Each number travels as three float32s whose sum it is. The first is what the user sees, and has
-the gradient. The other two, for all leaves together, make one further array: the remainder.
+The user sees the rounded numbers, which have the gradient. Beside them travels one further array
+with the bits of the exact ones, sixteen to a float32. Were it of integers, `jax.grad` would refuse
+a state; were it the bits themselves, some would look like NaN.
 """
 
-from collections.abc import Iterator, Sequence
-from itertools import accumulate, pairwise
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice
 from math import prod
 from typing import Any
 
 import numpy as np
 
 from gradkit.external._layout import Layout, Slot
-
-_LARGEST = float(np.finfo(np.float32).max)
 
 
 class StateFormat:
@@ -22,50 +22,49 @@ class StateFormat:
     Attributes:
         own: The state's layout in the engine's dtypes.
         shown: Its layout in JAX's.
-        slots: Those of `shown`, and then the remainder's, if there is one.
+        bits: The slot of the further array, if there is one.
     """
 
     def __init__(self, own: Layout) -> None:
         self.own, self.shown = own, own.narrowed()
-        pairs = list(zip(own.slots, self.shown.slots, strict=True))
-        self._split = [i for i, (a, b) in enumerate(pairs) if a.dtype == "f8" and b.dtype == "f4"]
-        ends = [0, *accumulate(prod(own.slots[i].shape) for i in self._split)]
-        self._spans = [
-            (i, slice(*span)) for i, span in zip(self._split, pairwise(ends), strict=True)
-        ]
-        self.remainder = [Slot((2, ends[-1]), np.dtype("f4"))] if self._split else []
-        self.slots = [*self.shown.slots, *self.remainder]
-        kept = (a if i in self._split else b for i, (a, b) in enumerate(pairs))
-        self._kept = Layout(own.structure, tuple(kept), own.label, own.names)
+        self._rounded: list[tuple[int, slice]] = []
+        kept, size = list(self.shown.slots), 0
+        for i, slot in enumerate(own.slots):
+            if slot.dtype == np.float64 and kept[i].dtype == np.float32:
+                self._rounded.append((i, slice(size, size := size + prod(slot.shape))))
+                kept[i] = slot
+        self._kept = replace(own, slots=tuple(kept))
+        self.bits = [Slot((4 * size,), np.dtype(np.float32))] if self._rounded else []
+        self.slots = [*self.shown.slots, *self.bits]
 
     def read(self, state: Any, source: str) -> list[np.ndarray]:
         """The arrays for a state that `source` returned."""
         leaves = self.shown.read(state, source, self._kept)
-        if not self._split:
-            return leaves
-        exact = self._joined(leaves)
-        parts = np.zeros((3, exact.size), np.float32)
-        if np.abs(exact).max(initial=0) < _LARGEST:  # inf - inf would warn, and needs no remainder
-            for part in parts:
-                part[:] = exact
-                exact -= part
-        else:
-            parts[0] = exact
-        for i, span in self._spans:
-            leaves[i] = parts[0, span].reshape(leaves[i].shape)
-        return [*leaves, parts[1:]]
+        if self.bits:
+            exact = []
+            for i, _ in self._rounded:
+                exact.append(leaves[i].tobytes())
+                leaves[i] = leaves[i].astype(np.float32)
+            leaves.append(np.frombuffer(b"".join(exact), np.uint16).astype(np.float32))
+        return leaves
 
     def take(self, arrays: Iterator[np.ndarray]) -> Any:
         """The engine's state, from the next few of `arrays`."""
-        leaves = [next(arrays) for _ in self.own.slots]
-        if self._split:
-            shown, (middle, low) = self._joined(leaves), next(arrays)
-            exact = shown.astype(np.float64) + middle + low
-            # Where the user has changed a number, its remainder no longer belongs to it.
-            np.copyto(exact, shown, where=(exact.astype(np.float32) != shown) | (middle == 0))
-            for i, span in self._spans:
-                leaves[i] = exact[span].reshape(leaves[i].shape)
-        return self.own.take(leaves)
+        if not self.bits:
+            return self.own.take(arrays)
+        *leaves, bits = islice(arrays, len(self.slots))
+        exact = _exact(bits, b"".join([leaves[i].tobytes() for i, _ in self._rounded]))
+        for i, span in self._rounded:
+            leaves[i] = exact[span].reshape(leaves[i].shape)
+        return self.own.take(iter(leaves))
 
-    def _joined(self, leaves: Sequence[np.ndarray]) -> np.ndarray:
-        return np.concatenate([leaves[i] for i in self._split], axis=None)
+
+@np.errstate(all="ignore")  # arithmetic on a whole state makes nonsense of its bits
+def _exact(bits: np.ndarray, shown: bytes) -> np.ndarray:
+    """The numbers in `bits`, except where they are not what was rounded to `shown`."""
+    exact = bits.astype(np.uint16).view(np.float64)
+    rounded = exact.astype(np.float32)
+    if rounded.tobytes() != shown:
+        given = np.frombuffer(shown, np.float32)
+        np.copyto(exact, given, where=rounded.view(np.int32) != given.view(np.int32))
+    return exact

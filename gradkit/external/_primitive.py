@@ -16,6 +16,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from gradkit._jaxpr import alike_on_mesh, sharded_like_batch
+from gradkit.external._exit import GATE
 from gradkit.external._layout import Slot
 from gradkit.external._threads import Place
 
@@ -108,7 +109,11 @@ def _shapes(*avals: Any, host: Host) -> list[Any]:
 
 
 def _lower(ctx: Any, *operands: Any, host: Host) -> Any:
+    GATE.in_use = True
+
     def callback(*args: np.ndarray) -> list[np.ndarray]:
+        if GATE.is_shut:
+            raise RuntimeError("Python is exiting.")
         return host.place.run(host.run, [x.copy() for x in args])
 
     return mlir.emit_python_callback(

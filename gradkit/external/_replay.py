@@ -28,16 +28,16 @@ class Record(NamedTuple):
     """
 
     start: Any
-    remainder: Any
+    bits: Any
     inputs: Any
     count: Any
 
 
-def empty_record(driver: Driver, start: Any, remainder: Any) -> Record:
+def empty_record(driver: Driver, start: Any, bits: Any) -> Record:
     """The record just after a reset."""
     layout = driver.inputs.narrowed().stacked(driver.max_steps)
     blank = layout.build([jnp.zeros(*slot) for slot in layout.slots])
-    return Record(start, remainder, blank, jnp.zeros((), jnp.int32))
+    return Record(start, bits, blank, jnp.zeros((), jnp.int32))
 
 
 def replay(
@@ -56,7 +56,7 @@ def replay(
     so_far = (record.inputs, record.count)
     engine = _Tail(driver, driver.inputs.narrowed(), obs, obs.narrowed(), length)
     run = Transition(driver, engine, format, Layout.of(so_far, "inputs"), obs.stacked(length))
-    value, _, observations = run(record.start, record.remainder, so_far)
+    value, _, observations = run(record.start, record.bits, so_far)
     return value, record, observations
 
 

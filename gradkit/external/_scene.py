@@ -86,8 +86,8 @@ class Scene:
         arrays = list(map(jnp.asarray, format.read(driver.state.build(known), "scene.reset")))
         for i, x in enumerate(given):
             arrays[i] = _cast(x, arrays[i].dtype) if isinstance(x, jax.Array) else arrays[i]
-        value, remainder = driver.state.build(arrays[: len(given)]), arrays[len(given) :]
-        hidden = empty_record(driver, value, remainder) if driver.replays else remainder
+        value, bits = driver.state.build(arrays[: len(given)]), arrays[len(given) :]
+        hidden = empty_record(driver, value, bits) if driver.replays else bits
         return tagged(State(self._identity, value, hidden), self._identity)
 
     def step(self, state: State, inputs: Any = None) -> tuple[State, Any]:

@@ -34,6 +34,7 @@ class Owner:
 
     def __init__(self, runtime: str) -> None:
         self._jobs: SimpleQueue[tuple[Any, ...]] = SimpleQueue()
+        self._awaited: set[SimpleQueue[Any]] = set()
         self._thread = threading.Thread(target=self._serve, name=f"gradkit-{runtime}", daemon=True)
         self._thread.start()
 
@@ -45,8 +46,12 @@ class Owner:
         if self.is_current():
             return fn(*args)
         reply: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
-        self._jobs.put((fn, args, reply))
-        result, error = reply.get()
+        self._awaited.add(reply)
+        try:
+            self._jobs.put((fn, args, reply))
+            result, error = reply.get()
+        finally:
+            self._awaited.discard(reply)
         if error is not None:
             raise error
         return result
@@ -54,6 +59,14 @@ class Owner:
     def post(self, fn: Callable[[], Any]) -> None:
         """Has `fn` run without waiting for it. Safe in a finalizer."""
         self._jobs.put((fn, (), SimpleQueue()))
+
+    def finish(self, seconds: float) -> None:
+        """Waits this long at most for the calls so far, then fails any that is still waiting."""
+        idle = threading.Event()
+        self.post(idle.set)
+        if not idle.wait(seconds):
+            for reply in self._awaited.copy():
+                reply.put((None, RuntimeError("Python exited during this call.")))
 
     def _serve(self) -> None:
         while True:
@@ -81,9 +94,14 @@ def owner_of(runtime: str) -> Owner:
         return _owners[runtime]
 
 
+def owners() -> list[Owner]:
+    """All that have been started."""
+    return list(_owners.values())
+
+
 def required_owner(engine: str) -> None:
     """Refuses to make, on any other thread, an engine that will be called on an owner's."""
-    if not any(owner.is_current() for owner in list(_owners.values())):
+    if not any(owner.is_current() for owner in owners()):
         raise RuntimeError(
             f"A {engine} must be made on the thread that will run it. Write a function that "
             "initialises the simulator and returns the engine, and pass it as Scene(function)."

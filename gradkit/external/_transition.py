@@ -17,7 +17,7 @@ from gradkit.rules._call import Definition, call
 
 @dataclass(frozen=True)
 class Transition:
-    """From (value, remainder, inputs) to the next (value, remainder, obs).
+    """From (value, bits, inputs) to the next (value, bits, obs).
 
     Attributes:
         engine: Calls a method by name, on the owner thread.
@@ -30,10 +30,10 @@ class Transition:
     inputs: Layout
     obs: Layout
 
-    def __call__(self, value: Any, remainder: Any, inputs: Any) -> Any:
+    def __call__(self, value: Any, bits: Any, inputs: Any) -> Any:
         name = f"{self.driver.name}.{self.driver.method}"
-        parts = together((value, remainder, inputs))
-        arguments = dict(zip(["value", "remainder", "inputs"], parts, strict=True))
+        parts = together((value, bits, inputs))
+        arguments = dict(zip(["value", "bits", "inputs"], parts, strict=True))
         return call(Definition(name, self._forward, self._bprop, self._jvp), arguments, {})
 
     def _on_host(
@@ -51,8 +51,10 @@ class Transition:
         def run(arrays: list[np.ndarray]) -> list[np.ndarray]:
             rest = iter(arrays)
             args = [self.format.take(rest), self.inputs.take(rest)]
-            args += [layout.take_gradient(rest) for layout in further]
-            return read(*entries(self.engine(method, *args), names, source), source)
+            for layout in further:
+                args.append(layout.take_gradient(rest))
+            first, second = entries(self.engine(method, *args), names, source)
+            return read(first, second, source)
 
         return Host(source, run, slots, self.driver.owner)
 
@@ -65,11 +67,11 @@ class Transition:
         host = self._on_host("", ["state", "obs"], [], read, [*state.slots, *shown.slots])
         rest = iter(host(*jax.tree.leaves(arguments)))
         value = state.shown.build(_next(rest, state.shown.slots))
-        return value, _next(rest, state.remainder), shown.build(rest)
+        return value, _next(rest, state.bits), shown.build(rest)
 
-    def _bprop(self, value: Any, remainder: Any, inputs: Any, out: Any, dout: Any) -> Any:
+    def _bprop(self, value: Any, bits: Any, inputs: Any, out: Any, dout: Any) -> Any:
         given, wanted = [self.format.own, self.obs], [self.format.shown, self.inputs]
-        args = [*jax.tree.leaves((value, remainder, inputs)), *moving_leaves(dout[::2])]
+        args = [*jax.tree.leaves((value, bits, inputs)), *moving_leaves(dout[::2])]
         return self._derivative("_vjp", ["d_state", "d_inputs"], "gradient", given, wanted, args)
 
     def _jvp(self, arguments: Any, tangents: Any, out: Any) -> Any:
@@ -97,7 +99,7 @@ class Transition:
         wanted: Sequence[Layout],
         args: Sequence[Any],
     ) -> tuple[Any, None, Any]:
-        """Either derivative: one for the state's value, none for the remainder, and one more."""
+        """Either derivative: one for the state's value, none for the bits, and one more."""
         state, other = wanted
 
         def read(a: Any, b: Any, source: str) -> list[np.ndarray]:

@@ -93,7 +93,7 @@ def test_the_jacobian_is_mujocos_own():
     np.testing.assert_allclose(got, a[9:18, 9:18], atol=1e-6)
 
 
-@pytest.mark.parametrize("options", ["", 'solver="CG" iterations="1"'])
+@pytest.mark.parametrize("options", ["", 'solver="PGS" iterations="2"'])
 def test_contact_follows_mujoco_bit_for_bit_and_passes_the_checks(options):
     model, force = model_of(ROLLER, options), np.float32([3, 1, 0, 0, 0.1, 0])
     data = mujoco.MjData(model)
