@@ -79,7 +79,7 @@ def _cut(grads: Any, tree: Any, name: str) -> Any:
                 f"of shape {grad.shape}."
             )
         if is_rows(whole):
-            return (whole if whole is grad else whole.coalesce()).values
+            return whole.coalesce().values
         return take_rows(whole, grad.indices)
 
     return jax.tree.map_with_path(cut, grads, tree, is_leaf=is_rows)
@@ -95,7 +95,7 @@ def _pasted(grads: Any, params: Any, cut: Any) -> Any:
 
 
 def _as_rows(grad: Any, change: Any) -> Any:
-    return row_tensor(grad.indices, change, grad.shape) if is_rows(grad) else change
+    return row_tensor(grad.indices, change, grad.shape, merged=True) if is_rows(grad) else change
 
 
 def _owners(optimizer: Any, grads: Any, state: Any) -> list[int | None]:

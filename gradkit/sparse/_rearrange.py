@@ -34,13 +34,13 @@ from gradkit.sparse._tensor import Tensor
 
 
 def transpose(tensor: Tensor, axes: Any) -> Any:
-    """`tensor.transpose(axes)`. It also takes a stack of tensors, or one whose leaf is a label."""
+    """`tensor.transpose(axes)`. It also takes a stack of tensors, and leaves of any kind."""
     given = range(tensor.ndim)[::-1] if axes is None else axes
     order = checked_axes(given, tensor.shape, "A.transpose")
     if len(order) != tensor.ndim:
         raise ValueError(f"A.transpose: {axes} must name each axis of the shape {tensor.shape}.")
     moved = permuted(tensor, order)
-    if isinstance(tensor.values, jax.Array):
+    if all(isinstance(x, jax.Array) for x in (tensor.values, *jax.tree.leaves(tensor))):
         moved._values = _transpose(tensor, axes=order)
     return moved
 
@@ -48,12 +48,12 @@ def transpose(tensor: Tensor, axes: Any) -> Any:
 def permuted(tensor: Tensor, axes: tuple[int, ...] = (1, 0)) -> Any:
     """The tensor with its axes in this order, by way of no op."""
     shape, pattern = tuple(tensor.shape[k] for k in axes), tensor._pattern
-    if pattern is None:
-        parts = [tensor.indices[..., k : k + 1] for k in axes]
-        return tensor_at(jnp.concatenate(parts or [tensor.indices], -1), tensor.values, shape)
     if axes == tuple(range(tensor.ndim))[::-1]:
-        return tensor_at(pattern.transposed, tensor.values, shape)
-    other = pattern.derived(("axes", axes), lambda: pattern_of(pattern.indices[:, axes], shape))
+        other = tensor.indices[..., ::-1] if pattern is None else pattern.transposed
+    elif pattern is None:
+        other = jnp.stack([tensor.indices[..., k] for k in axes], -1)
+    else:
+        other = pattern.derived(("axes", axes), lambda: pattern_of(pattern.indices[:, axes], shape))
     return tensor_at(other, tensor.values, shape)
 
 
@@ -180,9 +180,8 @@ def _filled_traced(matrix: Tensor) -> tuple[Any, Array]:
 @linear_op("sparse.fill_empty_rows")
 def _fill(matrix: Tensor, default: Array, sources: Array) -> Array:
     """The values of a sparse matrix, with a default for each empty row."""
-    return jnp.where(sources == matrix.nnz, wide(default), selected(matrix, sources)).astype(
-        default.dtype
-    )
+    filled = jnp.where(sources == matrix.nnz, wide(default), wide(selected(matrix, sources)))
+    return filled.astype(default.dtype)
 
 
 @_fill.def_bprop

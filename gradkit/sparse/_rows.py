@@ -58,6 +58,7 @@ class RowTensor:
     """
 
     __array_ufunc__ = None  # NumPy then leaves `x + rows` to __radd__
+    _merged = False  # spares a step its sorts; not part of the pytree, so it is often forgotten
 
     def __init__(self, indices: ArrayLike, values: ArrayLike, dense_shape: Any) -> None:
         shape, ids = checked_shape(dense_shape), integers(indices, "indices")
@@ -73,11 +74,10 @@ class RowTensor:
             _check_range(ids, values, shape[0])
         self._hold(narrowed(ids), values, shape)
 
-    def _hold(self, ids: Array, values: Array, shape: Shape) -> Self:
+    def _hold(self, ids: Array, values: Array, shape: Shape) -> None:
         real = (ids >= 0) & (ids < shape[0])
         self._ids, self._shape = _opaque(jnp.where(real, ids, shape[0])), shape
         self._values = masked(real, values)
-        return self
 
     @property
     def indices(self) -> Array:
@@ -106,9 +106,12 @@ class RowTensor:
 
     def coalesce(self) -> "RowTensor":
         """The same array with each row once, in order, and then padding that is zero."""
+        if self._merged:
+            return self
         (ids, values), rows = self._parts(), self._shape[0]
         kept, slots = distinct(ids[:, None], (rows,), min(len(ids), rows))
-        return row_tensor(kept[:, 0], spread(values, slots, (len(kept),)), self._shape)
+        sums = spread(values, slots, (len(kept),))
+        return row_tensor(kept[:, 0], sums, self._shape, merged=True)
 
     def _parts(self) -> tuple[Array, Array]:
         if self._values.ndim != len(self._shape):
@@ -199,9 +202,12 @@ def _check_range(ids: np.ndarray, values: Array, rows: int) -> None:
         )
 
 
-def row_tensor(ids: Array, values: Array, shape: Shape) -> RowTensor:
-    """A `RowTensor` from int32 `ids` (n,), unchecked: any out of range become padding."""
-    return object.__new__(RowTensor)._hold(ids, values, shape)
+def row_tensor(ids: Array, values: Array, shape: Shape, merged: bool = False) -> RowTensor:
+    """A `RowTensor` from int32 `ids` (n,), unchecked. `merged` says that they are coalesced."""
+    tensor = object.__new__(RowTensor)
+    tensor._hold(ids, values, shape)
+    tensor._merged = merged
+    return tensor
 
 
 def is_rows(node: Any) -> bool:

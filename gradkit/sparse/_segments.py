@@ -45,7 +45,7 @@ def segment_reduce(
         >>> print(gk.sparse.segment_reduce(x, [0, 2, 1], [0, 0, 2], mode="mean").tolist())
         [[2.5], [0.0], [2.0]]
     """
-    x = dense_operand(x, "segment_reduce")
+    x = unsharded(dense_operand(x, "segment_reduce"))
     ids, segments = integers(indices, "indices"), integers(segment_ids, "segment_ids")
     if mode not in _MODES:
         raise ValueError(f"mode must be one of {_MODES}, but is {mode!r}.")
@@ -108,12 +108,10 @@ def _count_segments(num_segments: Any, segments: Any) -> int:
             "The number of segments must be known when tracing. Pass num_segments, and make it "
             "static in the jit."
         )
+    if num_segments is None:
+        num_segments = int(segments.max(initial=0)) + 1 if len(segments) else 0
     try:
-        count = operator.index(
-            max(int(segments.max(initial=0)), 0) + bool(len(segments))
-            if num_segments is None
-            else num_segments
-        )
+        count = operator.index(num_segments)
     except TypeError:
         raise TypeError(f"num_segments must be an integer, but is {num_segments!r}.") from None
     if count < 0:

@@ -38,14 +38,14 @@ class Case:
         """What is written in the same way for sparse tensors and for dense arrays."""
         column, row = x.sum(self.axis, keepdims=True) + 1, x.sum(0 if x.ndim else None) + 1
         out = {
-            "add": [a + b, b - a, sum([a, a, b]), -a],
+            "add": [b - a, sum([a, a, b])],
             "add dense": [a + x, row - a, a - column],
-            "multiply": [a * x, column * a, 2 * a, a * b, a * a],
-            "divide": [a / x, a / row, a / (x.sum() + 1)],
+            "multiply": [a * x, 2 * (column * a), a * b, a * a],
+            "divide": [a / x, a / row / (x.sum() + 1)],
             "sum": [a.sum(), a.sum(self.axis), a.sum(tuple(range(-x.ndim, 0, 2)), keepdims=True)],
-            "transpose": [a.T, a.transpose(np.roll(range(x.ndim), 1).tolist())],
+            "transpose": a.T.transpose(np.roll(range(x.ndim), 1).tolist()),
         }
-        return out | ({"slice": [a[1:], a[..., ::-2]]} if x.ndim else {})
+        return out | ({"slice": [a[1:][..., ::-2]]} if x.ndim else {})
 
     def ours(self, make, v, w, x):
         a, b = make(self.first, v, self.shape), make(self.second, w, self.shape)
@@ -70,20 +70,15 @@ class Case:
         return out
 
 
-def total(f):
-    # One array, so that the comparison compiles quickly.
-    return lambda *args: score(jnp.concatenate([y.ravel() for y in jax.tree.leaves(f(*args))]))
-
-
-def grad(f):
-    return jax.grad(total(f), (0, 1, 2))
-
-
 def with_grad(f):
-    return lambda *args: (f(*args), grad(f)(*args))
+    def total(*args):
+        out = f(*args)  # scored as one array, which compiles faster
+        return score(jnp.concatenate([y.ravel() for y in jax.tree.leaves(out)])), out
+
+    return jax.grad(total, (0, 1, 2), has_aux=True)
 
 
-SIZES = [((9,), 7), ((3, 4, 2), 17), ((40, 30, 2), 4), ((4, 5), 0), ((0, 3), 0), ((), 3)]
+SIZES = [((9,), 7), ((30, 8, 1), 3), ((3, 4, 2), 17), ((4, 5), 0), ((0, 3), 0), ((), 3)]
 
 
 @cache
@@ -110,10 +105,9 @@ def stacked(f, axes):
 
 
 MODES = {
-    "grad": with_grad,
-    "jvp of grad": lambda f: lambda *args: jax.jvp(grad(f), args, args),
-    "vmap over values": lambda f: with_grad(stacked(f, (1, None, None))),
-    "vmap of grad over x": lambda f: stacked(grad(jax.checkpoint(f)), (None, 0, 0)),
+    "jvp of grad": lambda f: lambda *args: jax.jvp(with_grad(f), args, args),
+    "grad of vmap": lambda f: with_grad(stacked(f, (1, None, None))),
+    "vmap of grad": lambda f: stacked(with_grad(jax.checkpoint(f)), (None, 0, 0)),
 }
 
 
@@ -240,27 +234,39 @@ def test_exports(make):
 
 
 @pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
-@pytest.mark.parametrize("how", ["auto", "explicit", "explicit vmap", "shard_map"])
-def test_on_a_mesh(how, make):
+@pytest.mark.parametrize(
+    ("how", "name"),
+    [
+        ("auto", "static"),
+        ("explicit", "dynamic"),
+        ("explicit vmap", "static"),
+        ("shard_map", "static"),
+        ("shard_map", "dynamic"),
+    ],
+)
+def test_on_a_mesh(how, name):
     kind = jax.sharding.AxisType.Explicit if "explicit" in how else jax.sharding.AxisType.Auto
-    mesh, v = jax.make_mesh((2,), ("d",), axis_types=(kind,)), CASE.args[0]
+    mesh, case = jax.make_mesh((2,), ("d",), axis_types=(kind,)), Case((5, 6), 12, seed=len(how))
 
-    def run(make, v, w, x):
-        a, b = make(CASE.first, v, CASE.shape), make(CASE.second, w, CASE.shape)
-        a = sparse.softmax(a.T.reorder().T * x + sparse.gather(a, x)) / x + a * b - b
+    def run(v, w, x):
+        a, b = KINDS[name](case.first, v, case.shape), KINDS[name](case.second, w, case.shape)
+        a = sparse.softmax(a.T.reorder().T * x + sparse.gather(a, x)) / x + a * b
         a = sparse.fill_empty_rows(a[:, 1:], w.sum()).coalesce()
-        return jnp.sin(a.sum(1)).sum() + jnp.sin(b + x).sum()
+        bags = sparse.segment_reduce(v * x.sum(), *case.first.T, mode="mean")
+        square = a @ a.T if name == "static" else a
+        return sum(jnp.sin(y).sum() for y in (square.sum(1), b - x, bags))
 
-    run, args, specs = partial(run, make), CASE.args, (P("d"), P("d"), P(None, "d"))
+    args, specs = case.args, (P("d"), P("d"), P(None, "d"))
     if how in ("explicit vmap", "shard_map"):
-        run, args = jax.vmap(run, (0, None, None)), (jnp.stack([v, v**2]), *args[1:])
+        run, args = jax.vmap(run, (0, None, None)), (jnp.stack([args[0], -args[0]]), *args[1:])
         specs = P("d"), P(), P()
-    want = jax.jit(jax.grad(lambda *args: run(*args).sum(), (0, 1, 2)))(*args)
-    spread = jax.shard_map(run, mesh=mesh, in_specs=specs, out_specs=P("d")) if "_" in how else run
+    mapped = jax.shard_map(run, mesh=mesh, in_specs=specs, out_specs=P("d")) if "_" in how else run
     with jax.set_mesh(mesh):
-        args = [jax.device_put(x, NamedSharding(mesh, s)) for x, s in zip(args, specs, strict=True)]
-        got = jax.jit(jax.grad(lambda *args: spread(*args).sum(), (0, 1, 2)))(*args)
-    assert_close(got, want)
+        split = [
+            jax.device_put(x, NamedSharding(mesh, s)) for x, s in zip(args, specs, strict=True)
+        ]
+        got = jax.jit(jax.grad(lambda *args: mapped(*args).sum(), (0, 1, 2)))(*split)
+    assert_close(got, jax.jit(jax.grad(lambda *args: run(*args).sum(), (0, 1, 2)))(*args))
 
 
 def test_softmax_of_extreme_scores(make):

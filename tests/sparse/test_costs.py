@@ -43,6 +43,21 @@ def test_no_temporary_of_entries_times_columns(product, a):
     assert temp_bytes(gradient(a, product), V, X) < 4 * NNZ * WIDTH / 4
 
 
+@on_cpu
+def test_graph_attention_on_a_million_edges(a):
+    nodes, edges = 20_000, 10**6
+    graph = type(a)(RNG.integers(nodes, size=(edges, 2)), np.ones(edges, "f"), (nodes, nodes))
+
+    def loss(params, graph, x):
+        h = x @ params["w"]
+        scores = sparse.gather(graph, h @ params["a"][:, None]) + sparse.gather(graph, h[:, 0])
+        weights = sparse.softmax(scores.with_values(jax.nn.leaky_relu(scores.values)))
+        return ((weights @ h) ** 2).sum()
+
+    params, x = {"w": X[:WIDTH], "a": X[0]}, jax.ShapeDtypeStruct((nodes, WIDTH), jnp.float32)
+    assert temp_bytes(jax.grad(loss, (0, 2)), params, graph, x) < 4 * edges * WIDTH / 3
+
+
 def sweeps(fn):
     """The products and samples in a program, before any pruning."""
     names = [eqn.primitive.name for eqn in jax.make_jaxpr(fn)(V, X).eqns]

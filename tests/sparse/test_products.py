@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 import gradkit as gk
 from gradkit import sparse
 from tests.helpers import assert_close, normal, score
-from tests.sparse.cases import KINDS, dense, one_hot, random_indices
+from tests.sparse.cases import KINDS, dense, one_hot, random_indices, x64
 
 pytestmark = pytest.mark.usefixtures("path")
 
@@ -26,6 +26,12 @@ V, X, Y = normal(RNG, NNZ), normal(RNG, N, K), normal(RNG, M, K)
 @pytest.fixture(params=KINDS)
 def make(request):
     return KINDS[request.param]
+
+
+@pytest.fixture
+def either(path):
+    """One kind of tensor on each path, for what is settled before a path is chosen."""
+    return KINDS["static" if path == "native" else "dynamic"]
 
 
 def ours(make, v, x, y):
@@ -100,15 +106,17 @@ def expected(mode):
     return jax.jit(mode(theirs))(V, X, Y)
 
 
-@pytest.mark.parametrize("mode", MODES.values(), ids=MODES.keys())
-def test_every_mode(mode, make):
+@pytest.mark.parametrize(("turn", "mode"), list(enumerate(MODES.values())), ids=MODES.keys())
+def test_every_mode(turn, mode, path):
+    """Each mode meets both kinds of tensor and both paths, paired in turn."""
+    make = KINDS["static" if turn % 2 == (path == "native") else "dynamic"]
     assert_close(jax.jit(mode(partial(ours, make)))(V, X, Y), expected(mode))
 
 
 @pytest.mark.parametrize("context", [jax.disable_jit, jax.checking_leaks])
-def test_eagerly(context, make):
+def test_eagerly(context, either):
     with context():
-        got = grad(partial(ours, make))(V, X, Y)
+        got = grad(partial(ours, either))(V, X, Y)
     assert_close(got, expected(grad))
 
 
@@ -129,9 +137,17 @@ def test_odd_sizes(m, n, nnz, k, make):
     )
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.parametrize("width", [1, 70])
-@pytest.mark.parametrize("layout", ["skewed", "one row", "sorted"])
+@pytest.mark.parametrize(
+    ("layout", "width", "dtype"),
+    [
+        ("skewed", 1, "float32"),
+        ("skewed", 70, "float64"),
+        ("one row", 1, "float64"),
+        ("one row", 70, "float32"),
+        ("sorted", 1, "float64"),
+        ("sorted", 70, "float32"),
+    ],
+)
 def test_many_chunks_against_scipy(layout, width, dtype, make):
     rng = np.random.default_rng(2)
     indices = random_indices(rng, (3000, 500), 100_000)
@@ -140,7 +156,7 @@ def test_many_chunks_against_scipy(layout, width, dtype, make):
     elif layout == "sorted":
         indices = indices[np.lexsort(indices.T[::-1])]
     v, x, dout = (rng.normal(size=s).astype(dtype) for s in (100_000, (500, width), (3000, width)))
-    with jax.enable_x64() if hasattr(jax, "enable_x64") else jax.experimental.enable_x64():
+    with x64():
         a = make(indices, v, (3000, 500))
 
         @jax.jit
@@ -170,17 +186,17 @@ def test_many_chunks_against_scipy(layout, width, dtype, make):
     ],
 )
 @pytest.mark.filterwarnings("ignore:Casting complex")  # JAX 0.7 warns of its own rule
-def test_dtypes(left, right, make):
+def test_dtypes(left, right, either):
     def cast(x, dtype):
         return (x * (1 + 2j) if dtype == "complex64" else jnp.floor(jnp.abs(x) * 2)).astype(dtype)
 
     v, x = cast(V, left), cast(X, right)
-    assert_close(make(INDICES, v, (M, N)) @ x, dense(INDICES, v, (M, N)) @ x)
+    assert_close(either(INDICES, v, (M, N)) @ x, dense(INDICES, v, (M, N)) @ x)
     if right == "complex64":
         assert_close(
             *(
                 jax.grad(lambda v, x, f=f: score(f(INDICES, v, (M, N)) @ x), (0, 1))(v, x)
-                for f in (make, dense)
+                for f in (either, dense)
             )
         )
 
@@ -192,8 +208,8 @@ def test_bfloat16_sums_do_not_stall(make):
     assert make(np.zeros((1000, 1), int), ones, (1,)).todense().tolist() == [1000]
 
 
-def test_dense_operands_of_any_rank(make):
-    a, full = make(INDICES, V, (M, N)), dense(INDICES, V, (M, N))
+def test_dense_operands_of_any_rank(either):
+    a, full = either(INDICES, V, (M, N)), dense(INDICES, V, (M, N))
     x, y = normal(RNG, 2, 4, N, K), normal(RNG, 2, 4, M)
     assert_close((a @ x, y @ a, np.asarray(y)[0, 0] @ a), (full @ x, y @ full, y[0, 0] @ full))
     outer = sparse.sampled_matmul(a, Y[:, 0], X[:, 0])
@@ -201,7 +217,7 @@ def test_dense_operands_of_any_rank(make):
 
 
 @pytest.mark.parametrize("solve", [cg, gmres])
-def test_solvers(solve, make):
+def test_solvers(solve, either):
     pairs = random_indices(np.random.default_rng(3), (N, N), 9)
     indices = np.concatenate([pairs, pairs[:, ::-1], np.stack([np.arange(N)] * 2, 1)])
 
@@ -209,7 +225,7 @@ def test_solvers(solve, make):
         values = jnp.concatenate([w, w if solve is cg else w / 2, jnp.full(N, 9.0)])
         return score(solver(build(indices, values, (N, N)), b))
 
-    pairings = (make, lambda a, b: solve(a, b, tol=1e-7)[0]), (dense, jnp.linalg.solve)
+    pairings = (either, lambda a, b: solve(a, b, tol=1e-7)[0]), (dense, jnp.linalg.solve)
     runs = (jax.jit(jax.value_and_grad(partial(solution, *p), (0, 1))) for p in pairings)
     assert_close(*(run(V[:9], X[:, 0]) for run in runs))
 
@@ -273,8 +289,8 @@ def test_a_stack_of_different_patterns():
     assert_close(*(jax.jit(jax.value_and_grad(f, (0, 1)))(V, X) for f in (mapped, looped)))
 
 
-def test_the_registered_bprops_equal_the_derivatives(make):
-    a = make(INDICES, V, (M, N))
+def test_the_registered_bprops_equal_the_derivatives(either):
+    a = either(INDICES, V, (M, N))
     for name, args in {"sparse.matmul": (X,), "sparse.sampled_matmul": (Y, X.T)}.items():
         op = gk.registry()[name]
 

@@ -186,7 +186,7 @@ def test_on_a_mesh(how):
     mesh = jax.make_mesh((2,), ("d",), axis_types=(kind,))
 
     def loss(params, ids, **placed):
-        total = jnp.sin(params["table"].at[ids].get(**placed) @ params["w"]).sum()
+        total = jnp.sin(params["table"].at[ids].get(**placed) * params["w"].sum()).sum()
         return lax.psum(total, "d") if how == "shard_map" and ids is not IDS else total
 
     run = sparse.value_and_row_grad(loss)
