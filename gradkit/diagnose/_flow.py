@@ -76,4 +76,5 @@ def _summary(norms: np.ndarray) -> str:
     if norms.size < 2:
         return f"{norms.sum():.3g}"
     steps, flat = " x ".join(map(str, norms.shape)), norms.ravel()
-    return f"{flat[0]:.3g} at the first of {steps} steps, {flat[-1]:.3g} at the last, {flat.max():.3g} at most"
+    first, last, most = (f"{x:.3g}" for x in (flat[0], flat[-1], flat.max()))
+    return f"{first} at the first of {steps} steps, {last} at the last, {most} at most"

@@ -192,7 +192,8 @@ def _by_step(name: str, pieces: list[tuple[_Tap, Any]]) -> Any:
 
 def _require_alike(name: str, shapes: list[tuple[int, ...]]) -> None:
     if len(set(shapes)) > 1:
+        listed = " and ".join(map(str, dict.fromkeys(shapes)))
         raise ValueError(
-            f"The taps named {name!r} give the shapes {' and '.join(map(str, dict.fromkeys(shapes)))}, "
-            "which cannot be stacked. Give each its own name."
+            f"The taps named {name!r} give the shapes {listed}, which cannot be stacked. Give "
+            "each its own name."
         )

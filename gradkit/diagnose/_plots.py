@@ -17,7 +17,7 @@ def plot_norms(by_tap: Mapping[str, np.ndarray], by_parameter: Mapping[str, floa
     curves = {name: norms.ravel() for name, norms in by_tap.items() if norms.ndim}
     bars = {name: float(norms) for name, norms in by_tap.items() if not norms.ndim}
     bars |= by_parameter
-    panels = [(draw, data) for draw, data in ((_curves, curves), (_bars, bars)) if data]
+    panels: Any = [(draw, data) for draw, data in ((_curves, curves), (_bars, bars)) if data]
     if not panels:
         raise ValueError("There is nothing to plot: the loss has no tap and no parameter.")
     size = (5.5 * len(panels), max(3.5, 0.22 * min(len(bars), _MOST_BARS) + 1))

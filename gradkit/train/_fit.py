@@ -13,9 +13,10 @@ import optax
 from jax import Array
 from jax.tree_util import keystr
 
+from gradkit._jaxpr import select
 from gradkit.train._history import History
 from gradkit.train._results import FitResult, NonFiniteError
-from gradkit.train._step import State, TrainStep
+from gradkit.train._step import State, TrainStep, loss_arguments
 
 
 def fit(
@@ -81,7 +82,7 @@ def fit(
         history.finish()
 
     if history.failure is not None:
-        raise _non_finite(state, history, train_step.checked, key)
+        raise _non_finite(state, history, train_step, key)
     losses = history.losses()
     if not len(losses) and steps != 0:
         warnings.warn("gk.fit took no step: batches is empty or already used up.", stacklevel=2)
@@ -144,11 +145,11 @@ def _progress_bar(batches: Any, steps: int | None, show: bool) -> Any:
 
 
 def _non_finite(
-    state: State, history: History, checked: tuple[str, ...], key: Array | None
+    state: State, history: History, train_step: TrainStep, key: Array | None
 ) -> NonFiniteError:
     assert history.failure is not None
     (batch, report), step = history.failure, int(state.step)
-    faults = [name for name, finite in zip(checked, report.finite, strict=True) if not finite]
+    faults = select(train_step.checked, report.finite, False)
     if not report.finite[0]:
         cause = f"the loss is {report.loss}"
     else:
@@ -156,9 +157,11 @@ def _non_finite(
         cause = f"the loss is finite, but {faults[0]}{others} is not"
     error = NonFiniteError(
         f"Training stopped at step {step}: {cause}. This error holds the params, opt_state, "
-        "carry, batch and key that went into that step."
+        "carry, batch and key that went into that step. To find the line that is at fault, call "
+        f"gk.find_nan(loss_fn, *error.inputs{', returns_grads=True' * train_step.returns_grads})."
     )
     error.step, error.batch, error.losses = step, batch, history.losses()
     error.params, error.opt_state, error.carry = state.params, state.opt_state, state.carry
     error.key = None if key is None else jax.random.fold_in(key, step)
+    error.inputs = (error.params, *loss_arguments(error.carry, batch, error.key))
     return error

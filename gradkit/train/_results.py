@@ -33,6 +33,7 @@ class NonFiniteError(FloatingPointError):
         step: The step, counting from 0.
         params, opt_state, carry: The state that went into that step.
         batch, key: What else the loss got, so that calling it again shows the fault.
+        inputs: All that the loss got, in order: `gk.find_nan(loss_fn, *error.inputs)`.
         losses: The losses of the steps before it.
     """
 
@@ -42,4 +43,5 @@ class NonFiniteError(FloatingPointError):
     carry: Any
     batch: Any
     key: Any
+    inputs: tuple[Any, ...]
     losses: np.ndarray

@@ -32,6 +32,11 @@ class Report(NamedTuple):
     aux: Any
 
 
+def loss_arguments(carry: Any, batch: Any, key: Array | None) -> tuple[Any, ...]:
+    """What the loss gets after the parameters."""
+    return (*[carry] * (carry is not None), batch, *[key] * (key is not None))
+
+
 @dataclass(eq=False)
 class TrainStep:
     """Calls a loss in the form that `gk.fit` was told it has, and applies the update."""
@@ -43,9 +48,8 @@ class TrainStep:
     checked: tuple[str, ...] = ()  # what each entry of `Report.finite` is about, once traced
 
     def __call__(self, state: State, batch: Any, key: Array | None) -> tuple[State, Report]:
-        args: tuple[Any, ...] = (batch,) if state.carry is None else (state.carry, batch)
-        if key is not None:
-            args = (*args, jax.random.fold_in(key, state.step))
+        key = None if key is None else jax.random.fold_in(key, state.step)
+        args = loss_arguments(state.carry, batch, key)
 
         def evaluate(params: Any) -> tuple[Array, tuple[Any, Any, Any]]:
             out, grads = self.loss_fn(params, *args), None

@@ -36,8 +36,8 @@ def check_grad(
         args: The point. Every float and complex array in it is checked.
         argnums: The arguments to check, if not all.
         order: 2 checks the derivative of the gradient too.
-        rtol: The relative error to put up with. By default a pass rules out 3e-3, or 1e-5 in
-            float64, and errors a tenth of that fail if they can be shown.
+        rtol: The relative error to put up with. By default a pass rules out 5e-3, and an
+            error above 3e-4 fails if it can be shown. In float64 these are 1e-5 and 1e-6.
         seed: For the random directions.
 
     Example:
@@ -118,12 +118,10 @@ def _equations(fn: Flat, point: Sequence[Any]) -> list[JaxprEqn] | None:
         return None
 
 
-def _tolerances(point: Sequence[Any], eqns: Sequence[JaxprEqn], rtol: float | None) -> Tolerances:
+def _tolerances(eps: float, rtol: float | None) -> Tolerances:
     if rtol is not None:
         return Tolerances(rtol, rtol)
-    types = [*point, *(var.aval for eqn in eqns for var in eqn.outvars)]
-    eps = max(float(jnp.finfo(x.dtype).eps) for x in types if is_inexact(x))
-    return Tolerances(1e-6, 1e-5) if eps < 1e-10 else Tolerances(max(3e-4, 4 * eps), 3e-3)
+    return Tolerances(1e-6, 1e-5) if eps < 1e-10 else Tolerances(max(3e-4, 4 * eps), 5e-3)
 
 
 def _check(
@@ -135,8 +133,10 @@ def _check(
     rtol: float | None,
     rng: np.random.Generator,
 ) -> GradReport:
-    jit, tolerances = eqns is not None, _tolerances(point, eqns or (), rtol)
-    subject = Subject(fn, point, rng, jit)
+    types: list[Any] = [*point, *(var.aval for eqn in eqns or () for var in eqn.outvars)]
+    eps = max(float(jnp.finfo(x.dtype).eps) for x in types if is_inexact(x))
+    jit, tolerances = eqns is not None, _tolerances(eps, rtol)
+    subject = Subject(fn, point, rng, jit, eps)
     if not all(np.isfinite(y).all() for y in subject.outputs):
         reason = "The function's value is not finite here. gk.find_nan names the line."
         return GradReport(status="inconclusive", error=np.inf, reason=reason)
@@ -148,7 +148,7 @@ def _check(
         report = report if wrong is None else wrong
     if not report or order == 1:
         return report
-    second = _summary(Subject(_gradient(subject), point, rng, jit), names, tolerances, rng)
+    second = _summary(Subject(_gradient(subject), point, rng, jit, eps), names, tolerances, rng)
     return replace(second, order=2, error=max(report.error, second.error))
 
 

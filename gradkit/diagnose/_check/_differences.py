@@ -26,8 +26,9 @@ class Slope:
         error: How far `gap` may be off. Infinite if no step was of use.
         kink: The part of `error` that is a difference between the two one-sided slopes.
         step: The step that gave `gap`.
-        flat: Whether no step changed the function at all.
-        swing: The function's mean slope over a long step, which may be large where its own is 0.
+        noise: How much the function varies between the closest inputs, beyond its slope.
+        rough: Whether that is a jump or chaos: far too much for rounding, or too regular.
+        swing: The most that any step changed the function, which may be large at a slope of 0.
         agrees_elsewhere: Whether longer steps side with the rule, as they do when the function
             rounds inside, and is flat between the jumps.
     """
@@ -36,22 +37,23 @@ class Slope:
     error: float
     kink: float
     step: float
-    flat: bool
+    noise: float
+    rough: bool
     swing: float
     agrees_elsewhere: bool
 
 
 def ladder(subject: Subject, leaf: int, relative: bool) -> np.ndarray:
-    """Steps from half the input's size, or 1/2 if that is more, down to a few rounding errors."""
+    """Steps from about the input's size, or 1 if that is more, down to a few rounding errors."""
     size = 1.0 if relative else rms(subject.point[leaf]) or 1.0
     eps = float(jnp.finfo(subject.dtypes[leaf]).eps)
-    longest, shortest = max(size, 1.0) / 2, max(8 * eps, 1e-9) * size
-    count = int(np.clip(np.log(longest / shortest) / np.log(RATIO) + 1, 6, _MOST_RUNGS))
+    longest, shortest = max(size, 1.0), max(8 * eps, subject.eps, 1e-9) * size
+    count = int(np.clip(np.log(longest / shortest) / np.log(RATIO) + 2, 7, _MOST_RUNGS))
     return shortest * RATIO ** np.arange(count)[::-1]
 
 
 def differences(subject: Subject, leaf: int, direction: np.ndarray, step: float) -> list[float]:
-    """The gap, half the difference of the one-sided gaps, and the mean size of the slopes."""
+    """The gap, half the difference of the one-sided gaps, and the larger change."""
     changes, misses = [], []
     for sign in (1, -1):
         value = subject.moved(leaf, sign * step * direction)
@@ -59,31 +61,33 @@ def differences(subject: Subject, leaf: int, direction: np.ndarray, step: float)
         # The step that was really taken, after rounding, is what the rule must account for.
         predicted = np.sum(subject.grads[leaf] * (wide(value) - subject.point[leaf])).real
         misses.append(changes[-1] - predicted)
-    sums = misses[0] - misses[1], misses[0] + misses[1], abs(changes[0]) + abs(changes[1])
-    return [total / (2 * step) for total in sums]
+    ahead, behind = misses
+    return [(ahead - behind) / (2 * step), (ahead + behind) / (2 * step), max(map(abs, changes))]
 
 
 def slope(subject: Subject, leaf: int, direction: np.ndarray, steps: np.ndarray) -> Slope:
     """Takes differences at every step, and trusts the best that all shorter ones bear out."""
     odd, even, swings = np.array([differences(subject, leaf, direction, h) for h in steps]).T
-    # Richardson's extrapolation removes the leading error: h^2 in one, h in the other.
-    gaps = (RATIO**2 * odd[1:] - odd[:-1]) / (RATIO**2 - 1)
-    kinks = np.abs(RATIO * even[1:] - even[:-1]) / (RATIO - 1)
-    steps = steps[1:]
-
+    misses = np.maximum(np.abs(odd), np.abs(even)) * steps
+    gaps = _extrapolated(odd, 2, 4)
+    kinks, steps = np.abs(_extrapolated(even, 1, 3)), steps[2:]
     jumps = np.abs(np.diff(gaps))
-    seen = np.concatenate([(jumps * steps[1:])[-_NOISY_RUNGS:], (kinks * steps)[-2:] / 2])
+    seen = np.r_[(jumps * steps[1:])[-_NOISY_RUNGS:], (kinks * steps)[-2:] / 4]
     noise = max(subject.rounding, np.max(seen[np.isfinite(seen)], initial=0.0))
-    spread = np.maximum(np.r_[jumps[0], jumps], np.r_[jumps, jumps[-1]])
-    # Curvature makes the jump to the longer step 28 times this rung's own error.
-    spread = np.maximum(spread / 8, np.r_[jumps, jumps[-1]])
-    errors = np.nan_to_num(spread + kinks + noise / steps, nan=np.inf, posinf=np.inf)
+    # The jump to the longer step holds far more curvature than this rung has, and the jump to
+    # the shorter one holds more noise.
+    spread = np.maximum(np.r_[jumps[0], jumps] / 16, np.r_[jumps, jumps[-1]] / 2)
+    errors = np.nan_to_num(spread + kinks / 2 + noise / steps, nan=np.inf, posinf=np.inf)
 
     def borne_out(i: int) -> bool:
         apart = np.abs(gaps[i] - gaps[i:]) > 3 * (errors[i] + errors[i:])
         return not apart.any() and bool(np.isfinite(errors[i:]).all())
 
     best = min(filter(borne_out, range(len(gaps))), key=errors.__getitem__, default=-1)
+    rounding = subject.rounding + subject.eps * subject.size
+    # A jump is as high for one short step as for the next.
+    runs = np.lib.stride_tricks.sliding_window_view(misses, 3)[best:]
+    jumps_here = runs.min(1) > np.maximum(0.8 * runs.max(1), 10 * rounding)
     claimed = abs(np.sum(subject.grads[leaf] * direction).real)
     close = np.abs(gaps) + spread < 0.3 * min(abs(gaps[best]), claimed)
     return Slope(
@@ -91,7 +95,15 @@ def slope(subject: Subject, leaf: int, direction: np.ndarray, steps: np.ndarray)
         error=float(errors[best]),
         kink=float(kinks[best]),
         step=float(steps[best]),
-        flat=not swings.any(),
+        noise=float(noise),
+        rough=bool(noise > 1000 * rounding or jumps_here.any()),
         swing=float(np.max(swings[np.isfinite(swings)], initial=0.0)),
         agrees_elsewhere=bool(close.any()),
     )
+
+
+def _extrapolated(values: np.ndarray, *powers: int) -> np.ndarray:
+    """Richardson's method: removes the errors that grow as these powers of the step."""
+    for power in powers:
+        values = (RATIO**power * values[1:] - values[:-1]) / (RATIO**power - 1)
+    return values

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from gradkit.diagnose._check._differences import RATIO, Slope, differences, ladder, slope
-from gradkit.diagnose._check._subject import Subject, signs
+from gradkit.diagnose._check._subject import Subject, norm, signs
 
 Status = Literal["pass", "fail", "inconclusive"]
 
@@ -16,7 +16,7 @@ _SURE = 5
 _ONE_BY_ONE = 128
 
 _KINK = (
-    "The function has a kink or a jump at or near this point, so its two one-sided slopes differ. "
+    "The function has a kink or a jump at or near this point, or varies too fast to follow. "
     "Check at another point."
 )
 _NOISE = (
@@ -75,33 +75,25 @@ def _along(
     found, terms = slope(subject, leaf, direction, steps), subject.grads[leaf] * direction
     if not np.isfinite(found.error):
         return Verdict("inconclusive", np.inf, "The function is not finite on both sides.")
-    size = max(float(np.linalg.norm(terms.ravel())), abs(terms.sum().real))
+    size = max(norm([terms]), abs(terms.sum().real))
     gap = abs(found.gap)
-    own = float(np.linalg.norm((subject.grads_noise[leaf] * direction).ravel()))
+    own = norm([subject.grads_noise[leaf] * direction])
     if gap > _SURE * (found.error + own) + tolerances.allowed * size:
         if found.agrees_elsewhere:
             return Verdict("inconclusive", gap / size, _STAIRS)
-        if gap < 2 * _bend(subject, leaf, found.step * direction) / found.step:
+        if found.rough or gap < _bend(subject, leaf, found.step * direction) / found.step:
             return Verdict("inconclusive", gap / max(size, gap), _KINK)
         return _worst_element(subject, leaf, direction, steps, found, gap / max(size, gap))
-    if found.flat and not size:
-        return Verdict("pass", 0.0)
-    if size <= found.error + own:
+    if size <= _SURE * own:
         # A gradient of zero has no size of its own to be judged by.
-        size = max(found.swing, _whole_size(subject) / steps[0])
+        if found.swing <= _SURE * found.noise and not found.rough:
+            return Verdict("pass", 0.0)
+        size = max(found.swing, subject.size) / steps[0]
     error = (gap + found.error) / size if size else np.inf
     if error <= tolerances.proven:
         return Verdict("pass", error)
-    kinked = found.kink > found.error / 2 and found.kink * found.step > 10 * subject.rounding
-    return Verdict("inconclusive", error, _KINK if kinked else _NOISE)
-
-
-def _whole_size(subject: Subject) -> float:
-    """How much the function would change if every input moved by about half its size."""
-    pairs = zip(subject.grads, subject.point, strict=True)
-    return (
-        float(np.linalg.norm([np.linalg.norm(np.nan_to_num(g * x).ravel()) for g, x in pairs])) / 2
-    )
+    kinked = found.kink > found.error and found.kink * found.step > 10 * found.noise
+    return Verdict("inconclusive", error, _KINK if kinked or found.rough else _NOISE)
 
 
 def _bend(subject: Subject, leaf: int, shift: np.ndarray) -> float:
@@ -116,7 +108,7 @@ def _bend(subject: Subject, leaf: int, shift: np.ndarray) -> float:
 
     # Plain curvature grows as the step squared, and is taken out.
     rest = bend(shift) - bend(RATIO * shift) / RATIO**2
-    return float(np.nan_to_num(np.linalg.norm((rest * shift).ravel()), nan=np.inf))
+    return float(np.nan_to_num(np.abs(rest * shift).sum(), nan=np.inf))
 
 
 def _units(x: np.ndarray) -> tuple[complex, ...]:
@@ -166,10 +158,11 @@ def _not_finite(subject: Subject, leaf: int) -> Verdict:
     worst = int(np.argmin(np.isfinite(grad)))
     index = tuple(map(int, np.unravel_index(worst, x.shape)))
     subject.grads[leaf] = np.zeros_like(grad)
-    found = slope(subject, leaf, _at(x, worst, 1), ladder(subject, leaf, relative=False))
+    steps = ladder(subject, leaf, relative=False)
+    found = slope(subject, leaf, _at(x, worst, 1), steps)
     subject.grads[leaf] = grad
     advice = "gk.find_nan names the line."
-    if found.flat or found.error <= 0.01 * max(abs(found.gap), found.swing):
+    if found.error <= 0.01 * max(abs(found.gap), found.swing / steps[0]):
         reason = f"The gradient is not finite, though the function is smooth here. {advice}"
         return Verdict("fail", np.inf, reason, index, grad[index], found.gap)
     reason = f"The gradient is not finite, and the function has no clear slope here. {advice}"

@@ -1,6 +1,6 @@
 """The function under test, weighted to one number whose differences are summed in float64."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -17,6 +17,11 @@ def wide(x: Any) -> np.ndarray:
 
 def rms(x: np.ndarray) -> float:
     return float(np.sqrt(np.mean(np.abs(x) ** 2))) if x.size else 0.0
+
+
+def norm(arrays: Iterable[Any]) -> float:
+    """The Euclidean norm of all elements together."""
+    return float(np.linalg.norm([np.linalg.norm(np.ravel(x)) for x in arrays]))
 
 
 def signs(rng: np.random.Generator, like: np.ndarray) -> np.ndarray:
@@ -36,14 +41,19 @@ class Subject:
         grads: The gradient of that number, as the rules give it.
         outputs_in_vjp: The results, as the forward half of the rules gives them.
         grads_noise, outputs_noise: How far both move when the inputs move by a rounding error.
+        eps: The precision of the narrowest type in the function.
+        rounding: The least that rounding adds to the checked number.
+        size: How much it would change if every input moved by its own size.
     """
 
-    def __init__(self, fn: Flat, point: Sequence[Any], rng: np.random.Generator, jit: bool) -> None:
+    def __init__(
+        self, fn: Flat, point: Sequence[Any], rng: np.random.Generator, jit: bool, eps: float
+    ) -> None:
         def backward(point: Sequence[Any], weights: Sequence[Any]) -> Any:
             outputs, pullback = jax.vjp(fn, *point)
             return outputs, pullback(list(weights))
 
-        self.fn, self.dtypes = fn, [x.dtype for x in point]
+        self.fn, self.dtypes, self.eps = fn, [x.dtype for x in point], eps
         self.arrays = [jnp.asarray(x, x.dtype) for x in point]  # not weak, so one compile serves
         self._forward = jax.jit(fn) if jit else fn
         self._backward = jax.jit(backward) if jit else backward
@@ -61,11 +71,8 @@ class Subject:
         nudged = [self._both(self._nudged(rng)) for _ in range(2)]
         self.outputs_noise = _spread(self.outputs_in_vjp, [outputs for outputs, _ in nudged])
         self.grads_noise = _spread(self.grads, [grads for _, grads in nudged])
-        errors = [
-            float(jnp.finfo(result.dtype).eps) * np.linalg.norm((w * y).ravel())
-            for result, w, y in zip(results, self.weights, self.outputs, strict=True)
-        ]
-        self.rounding = float(np.linalg.norm(errors)) / 4
+        self.rounding = eps / 4 * norm(map(np.multiply, self.weights, self.outputs))
+        self.size = norm(np.nan_to_num(g) * x for g, x in zip(self.grads, self.point, strict=True))
 
     def moved(self, leaf: int, shift: np.ndarray) -> np.ndarray:
         """The nearest input that the leaf's dtype can hold."""
