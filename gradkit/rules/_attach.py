@@ -44,6 +44,7 @@ class Rules:
         reverse_only: Whether `jvp` only refuses.
         owner: Stands for the op that was called. For another function, the call's equation.
         swap: `swap(rule, inputs, outs)` gives `outs` a user's backward rule in place of these.
+        implied: Whether `jvp` is worked out from an exact `bprop`, or from the function.
     """
 
     name: str
@@ -54,6 +55,7 @@ class Rules:
     owner: Hashable = None
     swap: Any = None
     surrogate: bool = False
+    implied: bool = False
 
     def __repr__(self) -> str:
         return self.name

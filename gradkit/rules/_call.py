@@ -49,7 +49,7 @@ def call(definition: Definition, inputs: dict[str, Any], attributes: dict[str, A
     if definition.jvp or not definition.bprop:
         return flat.output(with_rules(forward, rules, leaves))
     if not definition.surrogate:
-        rules = replace(rules, jvp=_implied_jvp(forward, rules), reverse_only=False)
+        rules = replace(rules, jvp=_implied_jvp(forward, rules), reverse_only=False, implied=True)
     return flat.output(_with_custom_vjp(forward, rules, leaves))
 
 

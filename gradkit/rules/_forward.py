@@ -83,7 +83,7 @@ def _completed(rules: Rules) -> Rules:
     """The same rules, with the bprop's transpose as the jvp if they have none."""
     assert rules.bprop is not None
     bprop = forward_mode(rules.bprop)  # a Hessian differentiates the rule, and whatever it calls
-    if not rules.reverse_only:
+    if not (rules.reverse_only or rules.implied):
         return replace(rules, bprop=bprop)
 
     def jvp(inputs: Sequence[Any], outs: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
@@ -108,6 +108,8 @@ def _completed(rules: Rules) -> Rules:
             TypeError,
             ValueError,
         ) as error:
+            if rules.implied and not isinstance(error, NotLinearError):
+                return rules.jvp(inputs, outs, tangents)
             cause = (
                 error
                 if isinstance(error, NotLinearError)
@@ -119,4 +121,4 @@ def _completed(rules: Rules) -> Rules:
             ) from error
         return merge(inexact, douts, blank)
 
-    return replace(rules, jvp=jvp, bprop=bprop, reverse_only=False)
+    return replace(rules, jvp=jvp, bprop=bprop, reverse_only=False, implied=False)

@@ -106,6 +106,15 @@ def test_other_rules_are_named(backward, cause):
     assert_close(jax.vjp(f, X[0])[1](X[1])[0], backward(X[0], X[1]))
 
 
+def test_a_rule_that_claims_to_be_exact_is_checked_too():
+    suspect = gk.op(lambda x: 2 * x, name="suspect")
+    suspect.def_bprop(lambda x, out, dout: (2 * dout + 1,))
+    with pytest.raises(TypeError, match=r"'suspect'.*affine"):
+        jax.jvp(gk.forward_mode(suspect), (X[0],), (X[1],))
+    suspect.def_bprop(lambda x, out, dout: (jax.pure_callback(lambda d: 2 * d, dout, dout),))
+    assert_close(jax.jvp(gk.forward_mode(suspect), (X[0],), (X[1],))[1], 2 * X[1])
+
+
 def test_a_linear_rule_with_a_loop():
     backward = partial(summed(0, lambda h, d: h / 2 + d), None)
     try:
