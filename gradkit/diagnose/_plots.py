@@ -60,7 +60,9 @@ def _bars(ax: Any, bars: Mapping[str, float]) -> None:
         title += f": the least and the greatest of {len(bars)}"
         bars = {name: norm for name, norm in bars.items() if name in extremes}
     drawn = [norm if 0 < norm < np.inf else np.nan for norm in bars.values()]
-    ax.barh(range(len(bars)), drawn, log=not np.isnan(drawn).all())
+    ax.barh(range(len(bars)), drawn)
+    if not np.isnan(drawn).all():
+        ax.set(xscale="log", xlim=(np.nanmin(drawn) / 30, np.nanmax(drawn) * 3))
     for row, norm in enumerate(bars.values()):
         if np.isnan(drawn[row]):
             ax.text(0.01, row, f"{norm:g}", transform=ax.get_yaxis_transform(), va="center")

@@ -41,7 +41,7 @@ class GradReport(Readable):
     def _layout(self) -> tuple[str, Rows]:
         what = "the gradient" if self.order == 1 else "the second derivative"
         what += f" of {self.argument}" if self.argument else ""
-        size = f" by {100 * self.error:.2g}%" if self.error < float("inf") else ""
+        size = f" by {100 * self.error:.3g}% or more" if self.error < float("inf") else ""
         headline = {
             "pass": f"pass: {what} matches finite differences to within {self.error:.1e}.",
             "fail": f"fail: {what} is wrong{size}." if self.argument else "fail.",
