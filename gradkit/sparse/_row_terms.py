@@ -66,6 +66,10 @@ class Terms:
         """The terms after the same linear change to each element."""
         return self.mapped(lambda part: part._replace(values=scale(part.values)))
 
+    def only_if(self, flag: Array) -> "Terms":
+        """The terms if the scalar `flag` is True, and otherwise padding."""
+        return self.mapped(lambda part: part._replace(ids=jnp.where(flag, part.ids, part.rows)))
+
 
 ZERO, DENSE = Terms(), Terms(dense=True)
 Results = tuple[list[Any], list[Terms]]
@@ -191,6 +195,9 @@ def _terms_of_result(eqn: JaxprEqn, args: Sequence[Any], terms: list[Terms]) -> 
         return terms[0].scaled(lambda values: getattr(lax, name)(values, _whole(args[1])))
     if name == "mul" and not jnp.ndim(args[0]):
         return terms[1].scaled(lambda values: lax.mul(_whole(args[0]), values))
+    if name == "select_n" and not jnp.ndim(args[0]):
+        which = jnp.asarray(_whole(args[0]), jnp.int32)
+        return sum((case.only_if(which == k) for k, case in enumerate(terms[1:])), ZERO)
     if name.startswith("psum") and params.get("axis_index_groups") is None:
         return terms[0].mapped(lambda part: _from_all_devices(part, params["axes"]))
     if name in _SOURCES and (part := _SOURCES[name](eqn, list(map(_whole, args)), terms)):

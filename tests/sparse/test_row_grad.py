@@ -45,6 +45,8 @@ LOOKUPS = {
     "gk.scan": partial(recurrent, gk.scan),
     "gk.scan, checkpointed": partial(recurrent, partial(gk.scan, checkpoint=1)),
     "gk.scan, truncated": partial(recurrent, partial(gk.scan, truncate=1)),
+    "gk.scan, masked": lambda t, i: recurrent(partial(gk.scan, mask=i > 3), t, i),
+    "either of two": lambda t, i: [jnp.where(k > 5, t, 2 * t)[i[1]] for k in i[0, :2]],
     "nested loops": lambda t, i: lax.map(lambda row: lax.map(lambda k: t[k] ** 2, row), i),
     "cond": lambda t, i: lax.cond(i[0, 0] > 5, lambda: t[i[0]], lambda: t[i[1]]),
     "segments": lambda t, i: sparse.segment_reduce(t, i[0], i[1] % 2, 3, mode="mean"),
@@ -173,7 +175,7 @@ def test_flax_and_equinox_embeddings():
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="figures are the CPU's")
-@pytest.mark.parametrize("name", ["lax.scan", "gk.scan", "cond", "a traced bag"])
+@pytest.mark.parametrize("name", ["lax.scan", "gk.scan, masked", "cond", "a traced bag"])
 def test_no_temporary_of_the_tables_size(name):
     params = PARAMS | {"table": jax.ShapeDtypeStruct((10**6, WIDTH), jnp.float32)}
     assert temp_bytes(sparse.value_and_row_grad(loss_of(LOOKUPS[name])), params, IDS) < 20_000
