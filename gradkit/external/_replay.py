@@ -54,7 +54,7 @@ def replay(
         inputs=jax.tree.map(append, record.inputs, inputs), count=record.count + length
     )
     so_far = (record.inputs, record.count)
-    engine = _Tail(driver, driver.inputs.narrowed(), obs, obs.narrowed(), length)
+    engine = _Tail(driver, driver.inputs.narrowed(), obs.narrowed(), length)
     run = Transition(driver, engine, format, Layout.of(so_far, "inputs"), obs.stacked(length))
     value, _, observations = run(record.start, record.bits, so_far)
     return value, record, observations
@@ -65,13 +65,12 @@ class _Tail:
     """The engine, as a function of a whole record that shows only the last `length` steps.
 
     Attributes:
-        inputs, obs, shown: Layouts of one step. `shown` is `obs` in JAX's dtypes.
+        inputs, obs: Layouts of one step, in JAX's dtypes.
     """
 
     driver: Driver
     inputs: Layout
     obs: Layout
-    shown: Layout
     length: int
 
     def __call__(self, method: str, state: Any, so_far: Any, *cotangents: Any) -> Any:
@@ -81,8 +80,8 @@ class _Tail:
         inputs = jax.tree.map(lambda x: x[:count], so_far[0])
         if not cotangents:
             state, obs = entries(self.driver.call(method, state, inputs), ["state", "obs"], source)
-            stacks = self.shown.stacked(count).read(obs, source)
-            return state, self.shown.build([x[count - self.length :] for x in stacks])
+            stacks = self.obs.stacked(count).read(obs, source)
+            return state, self.obs.build([x[count - self.length :] for x in stacks])
         d_obs = jax.tree.map(partial(_padded, count - self.length, 0), cotangents[1])
         grads = self.driver.call(method, state, inputs, cotangents[0], d_obs)
         d_state, d_inputs = entries(grads, ["d_state", "d_inputs"], source)

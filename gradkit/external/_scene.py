@@ -2,6 +2,7 @@
 
 import traceback
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, Self
 
 import jax
@@ -69,17 +70,17 @@ class Scene:
     def __repr__(self) -> str:
         return f"<{self._identity}>"
 
-    def reset(self, value: Any = None, /, **entries: Any) -> State:
+    def reset(self, value: Any = None, **changes: Any) -> State:
         """The engine's first state, or one with the value given, which gets a gradient.
 
         Args:
             value: Has the structure and shapes of the engine's state.
-            **entries: Replace some entries of a state that is a dict or a named tuple.
+            **changes: Replace some entries of a state that is a dict or a named tuple.
         """
         driver, format = self._driver, StateFormat(self._driver.state)
         driver.check_open()
         value = driver.state.build(driver.first) if value is None else value
-        given = _leaves_for(driver.state, _replaced(value, entries), "scene.reset")
+        given = _leaves_for(driver.state, _replaced(value, changes), "scene.reset")
         # Numbers that come from NumPy keep all their digits.
         pairs = list(zip(given, driver.state.slots, strict=True))
         known = [np.zeros(*s) if isinstance(x, jax.Array) else x.astype(s.dtype) for x, s in pairs]
@@ -185,20 +186,19 @@ def _try(driver: Driver, inputs: Any) -> Layout:
     layout = Layout.of(obs, "obs", source)
     if not driver.replays:
         return layout
-    one = tuple(Slot(shape[1:], dtype) for shape, dtype in layout.slots)
-    return Layout(layout.structure, one, layout.label, layout.names)
+    return replace(layout, slots=tuple(Slot(shape[1:], dtype) for shape, dtype in layout.slots))
 
 
-def _replaced(value: Any, entries: dict[str, Any]) -> Any:
+def _replaced(value: Any, changes: dict[str, Any]) -> Any:
     names = list(value) if isinstance(value, dict) else getattr(value, "_fields", [])
-    if unknown := [name for name in entries if name not in names]:
+    if unknown := [name for name in changes if name not in names]:
         raise TypeError(
             f"scene.reset: the state has no entry {unknown[0]!r}. Its structure is "
             f"{jax.tree.structure(value)}."
         )
-    if not entries:
+    if not changes:
         return value
-    return value | entries if isinstance(value, dict) else value._replace(**entries)
+    return value | changes if isinstance(value, dict) else value._replace(**changes)
 
 
 def _leaves_for(layout: Layout, tree: Any, source: str, skip: int = 0) -> list[Any]:

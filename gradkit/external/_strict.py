@@ -5,26 +5,16 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import jax.numpy as jnp
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
+from jax.extend.core import JaxprEqn
 
-from gradkit._jaxpr import Loop, closed, evaluate, traced_call
+from gradkit._jaxpr import SCANS, Loop, bodies, called, closed, evaluate, traced_call
 from gradkit.external._tags import UNKNOWN, Identity, assert_p, is_library, tag_p, users_line
 
-# Equations whose operands and results are those of a body, by the parameter that holds it.
-_CALLS = {
-    "closed_call": "call_jaxpr",
-    "custom_jvp_call": "call_jaxpr",
-    "custom_vjp_call": "call_jaxpr",
-    "custom_vmap_call": "call",
-    "eval_jaxpr": "call_jaxpr",
-    "jit": "jaxpr",
-    "remat2": "jaxpr",
-    "shard_map": "jaxpr",
-}
-# Equations whose results are their last operands, one for one.
-_HANDED_ON = frozenset({"device_put", "gradkit_attach", "optimization_barrier"})
+# Calls that `called` leaves closed, by the parameter that holds the body.
+_OTHER_CALLS = {"custom_vmap_call": "call", "shard_map": "jaxpr"}
+# Equations whose results are their operands, one for one.
+_HANDED_ON = frozenset({"device_put", "optimization_barrier"})
 
 
 def strict(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -152,10 +142,10 @@ class _Follower:
         return _Follower(at, self.in_library or _is_library_call(eqn))._results(eqn, tags, at)
 
     def _results(self, eqn: JaxprEqn, tags: Sequence[Any], at: _Site) -> Sequence[Any]:
-        name, count = eqn.primitive.name, len(eqn.outvars)
+        name = eqn.primitive.name
         # The backward pass sums every scene's share of a gradient, which is no mistake.
         if "transpose(" in str(eqn.source_info.name_stack):
-            return [None] * count
+            return [None] * len(eqn.outvars)
         if eqn.primitive is tag_p:
             return [_retagged(tags[0], eqn.params["scene"], at)]
         if eqn.primitive is assert_p:
@@ -164,11 +154,11 @@ class _Follower:
                     f"assert_sceneless at {at.located()[0]} got a value that comes from {origin}."
                 )
             return [None]
-        if name in _CALLS:
-            return self.run(eqn.params[_CALLS[name]], tags)
+        if body := eqn.params[_OTHER_CALLS[name]] if name in _OTHER_CALLS else called(eqn):
+            return self.run(body, tags)
         if name in _HANDED_ON:
-            return tags[len(tags) - count :]
-        if name in ("scan", "gradkit_scan"):
+            return tags
+        if name in SCANS:
             return self._scan(Loop.of(eqn.params), tags, at)
         if name == "while":
             return self._while(eqn.params, tags, at)
@@ -180,9 +170,8 @@ class _Follower:
     def _opaque(self, eqn: JaxprEqn, tags: Sequence[Any], at: _Site) -> list[Any]:
         """Every result depends on every operand, and on every scene that a body uses."""
         tag = _joined(tags, at)
-        for body in jax.tree.leaves(list(eqn.params.values()), _is_body):
-            if _is_body(body):
-                tag = _joined([tag, *self.run(body, [tag] * len(closed(body).in_avals))], at)
+        for body in bodies(eqn):
+            tag = _joined([tag, *self.run(body, [tag] * len(body.in_avals))], at)
         if eqn.primitive.name in ("swap", "addupdate") and isinstance(tags[0], _Reference):
             tags[0].tag = tag
         is_reference = [type(var.aval).__name__ == "AbstractRef" for var in eqn.outvars]
@@ -226,10 +215,6 @@ def _fixed_point(
         carry = [_joined([new, old], at) for old, new in zip(carry, outs, strict=False)]
         if list(map(_settled, [*carry, *references])).count(None) == before.count(None):
             return [*carry, *outs[len(carry) :]]
-
-
-def _is_body(value: Any) -> bool:
-    return isinstance(value, (ClosedJaxpr, Jaxpr))
 
 
 def _is_library_call(eqn: JaxprEqn) -> bool:

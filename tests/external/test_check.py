@@ -111,6 +111,32 @@ def test_faults_are_named(make, message):
         external.check_engine(make(), INPUTS)
 
 
+class Coarse:
+    """Keeps a float64 state, but computes in float32."""
+
+    gain = 1.0
+
+    def init(self):
+        return np.array([0.3, 0.7])
+
+    def step(self, x, u):
+        return (np.sin(x.astype("f")) + np.float32(0.01) * u).astype(float), None
+
+    def step_vjp(self, x, u, d_x, d_obs):
+        return d_x * np.cos(x), 0.01 * d_x.sum()
+
+    def step_jvp(self, x, u, t_x, t_u):
+        return t_x * np.cos(x) + 0.01 * t_u * self.gain, None
+
+
+def test_forward_mode_is_checked_and_hidden_rounding_is_allowed_for():
+    engine = Coarse()
+    external.check_engine(engine, 0.5)
+    engine.gain = 2.0
+    with pytest.raises(AssertionError, match=r"checks.\n- Forward mode: step_jvp gives"):
+        external.check_engine(engine, 0.5)
+
+
 def test_a_wrong_shape_is_raised_as_by_a_scene():
     with pytest.raises(ValueError, match=r"Altered.step_vjp returned shape \(1,\)"):
         external.check_engine(altered(lambda s, i: (s | {"q": s["q"][:1]}, i)), INPUTS)

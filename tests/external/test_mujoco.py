@@ -143,7 +143,7 @@ def test_a_pendulum_is_swung_up():
 
     plan = 0.1 * jnp.ones(50)
     assert tips(plan)[:, 2].max() < -0.45
-    plan = gk.fit(loss, plan, optax.adam(0.1), range(80), progress=False).params
+    plan = gk.fit(loss, plan, optax.adam(0.1, b2=0.9), range(80), progress=False).params
     assert tips(plan)[-5:, 2].min() > 0.48
 
 

@@ -36,7 +36,7 @@ def run(program, before=""):
         cwd=Path(gk.__file__).parent.parent,
         capture_output=True,
         text=True,
-        timeout=120,
+        timeout=90,
     )
     assert done.returncode == 0, done.stderr
     return done.stdout
@@ -57,20 +57,25 @@ print(jax.jit(jax.grad(loss))(pending(jnp.eye(600))).mean().round())
     assert run(program, pin) == "16.0\n"
 
 
-@pytest.mark.parametrize("stuck", [False, True])
-def test_exit_while_programs_are_running_or_queued(stuck):
-    program = f"""
+def test_exit_with_one_program_stuck_in_an_engine_and_an_endless_one_queued():
+    program = """
 scene = external.Scene(Adder)
-@jax.jit
-def loop(u, count):
-    return lax.fori_loop(0, count, lambda _, s: scene.step(s, u)[0], scene.reset()).value
-loop(pending(jnp.float32(1)), 1).block_until_ready()
-Adder.stuck = {stuck}
+on_main = external.function(
+    lambda x: np.float32(threading.current_thread() is threading.main_thread()), print
+)
+step = jax.jit(lambda u: scene.step(scene.reset(), u)[0].value)
+loop = jax.jit(lambda u, count: lax.fori_loop(0, count, lambda _, x: on_main(x), u))
+one = jnp.float32(1)
+step(one).block_until_ready()
+loop(pending(one), 1).block_until_ready()
+Adder.stuck = True
 Adder.entered.clear()
-for _ in range(2):
-    loop(pending(jnp.float32(1)), 2**30)
-if Adder.stuck:
-    Adder.entered.wait()
+if loop(pending(one), 1):  # this JAX runs such programs on the caller's thread
+    threading.Thread(target=scene.step, args=(scene.reset(), one), daemon=True).start()
+else:
+    step(pending(one))
+    loop(pending(one), 2**30)
+Adder.entered.wait()
 print("done")
 """
     assert run(program) == "done\n"
