@@ -1,22 +1,27 @@
 """`gk.fit`."""
 
+import os
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from itertools import islice
 from operator import length_hint
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jax import Array
-from jax.tree_util import keystr
 
 from gradkit._jaxpr import select
+from gradkit.train._checkpoints import Checkpoints
 from gradkit.train._history import History
+from gradkit.train._inputs import check_arguments, check_count, check_differentiable, copied
+from gradkit.train._placement import Placement
 from gradkit.train._results import FitResult, NonFiniteError
+from gradkit.train._run import Run
 from gradkit.train._step import State, TrainStep, loss_arguments
+
+_CHECKPOINT_EVERY = 1000
 
 
 def fit(
@@ -32,6 +37,10 @@ def fit(
     steps: int | None = None,
     opt_state: Any = None,
     progress: bool = True,
+    checkpoint_dir: str | os.PathLike[str] | None = None,
+    checkpoint_every: int | None = None,
+    mesh: jax.sharding.Mesh | None = None,
+    batch_axis: Any = 0,
 ) -> FitResult:
     """Takes one jitted optimiser step per batch. The arrays that you pass stay usable.
 
@@ -45,9 +54,17 @@ def fit(
         key: If given, `loss_fn` gets `fold_in(key, step)` as its last argument.
         has_aux: Whether `loss_fn` returns `(loss, aux)`, or `(loss, (carry, aux))`.
         returns_grads: Whether `loss_fn` returns `(its usual result, grads)` itself.
-        steps: The most steps to take.
+        steps: The most steps to take, those before a checkpoint included.
         opt_state: The optimiser's state from an earlier result, to go on from there.
         progress: Whether to show a progress bar.
+        checkpoint_dir: Where to save the run. If it holds a checkpoint, the run resumes from that,
+            and skips the batches that it has had. Needs `gradkit[checkpoint]`.
+        checkpoint_every: Steps between checkpoints, by default 1000. One is also saved at the end,
+            and on Ctrl-C.
+        mesh: Splits each batch and the carry over its axis "data" or "batch", or else its first.
+            Parameters that are already sharded stay so, and the others go to every device.
+        batch_axis: The axis to split: 1 for time-major data. Like `in_axes` of `jax.vmap`, it may
+            be a pytree, with None for what is not split.
 
     Raises:
         NonFiniteError: At the first loss or gradient with a NaN or an infinity.
@@ -60,79 +77,47 @@ def fit(
         >>> print(result.params, result.losses)
         1.75 [4.   1.   0.25]
     """
-    _check_arguments(optimizer, batches, steps)
-    params = _copy(params, "params")
+    check_arguments(optimizer, batches, mesh, checkpoint_dir)
+    check_count("steps", steps, 0)
+    check_count("checkpoint_every", checkpoint_every, 1)
+    if checkpoint_every is not None and checkpoint_dir is None:
+        raise ValueError("checkpoint_every has no effect without checkpoint_dir.")
+    params = copied(params, "params")
     if not returns_grads:
-        _check_differentiable(params)
+        check_differentiable(params)
     # The copy also parts buffers that the optimiser shares, which could not be donated twice.
-    opt_state = _copy(optimizer.init(params) if opt_state is None else opt_state, "opt_state")
-    state = State(params, opt_state, _copy(carry, "carry"), jnp.uint32(0), jnp.bool(True))
+    opt_state = copied(optimizer.init(params) if opt_state is None else opt_state, "opt_state")
+    state = State(params, opt_state, copied(carry, "carry"), jnp.uint32(0), jnp.bool(True))
+    key = copied(key, "key")
     train_step = TrainStep(loss_fn, optimizer, has_aux, returns_grads)
-    compiled = jax.jit(train_step, donate_argnums=0)
-
-    with _progress_bar(batches, steps, progress) as bar:
-        history = History(bar)
-        for batch in islice(batches, steps):
-            # JAX reads a NumPy array later and in place, by when a loader may have reused it.
-            batch = jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, batch)
-            state, report = compiled(state, batch, key)
-            history.add(batch, report)
-            if history.failure is not None:
-                break
-        history.finish()
-
-    if history.failure is not None:
-        raise _non_finite(state, history, train_step, key)
-    losses = history.losses()
-    if not len(losses) and steps != 0:
-        warnings.warn("gk.fit took no step: batches is empty or already used up.", stacklevel=2)
-    return FitResult(
-        params=state.params,
-        opt_state=state.opt_state,
-        carry=state.carry,
-        losses=losses,
-        aux=history.aux(),
+    placement = None if mesh is None else Placement(mesh, batch_axis)
+    checkpoints = (
+        None if checkpoint_dir is None else Checkpoints(checkpoint_dir, state, key, has_aux)
     )
+    shared = mesh is not None and mesh.is_multi_process
+
+    with _progress_bar(batches, steps, progress and not (shared and jax.process_index())) as bar:
+        run = Run(train_step, state, key, History(bar, shared), placement, checkpoints)
+        del params, opt_state, state  # placing or resuming replaces these copies
+        try:
+            run.train(islice(batches, steps), checkpoint_every or _CHECKPOINT_EVERY)
+        except BaseException as error:
+            if run.in_order and len(run.history) and run.history.failure is None and not shared:
+                error.__dict__["fit_result"] = _result(run, placement)
+                error.add_note(f"This error's fit_result holds the first {len(run.history)} steps.")
+            raise
+
+    if run.history.failure is not None:
+        raise _non_finite(run.state, run.history, train_step, run.key)
+    if not len(run.history) and steps != 0:
+        warnings.warn("gk.fit took no step: batches is empty or already used up.", stacklevel=2)
+    return _result(run, placement)
 
 
-def _check_arguments(optimizer: Any, batches: Any, steps: Any) -> None:
-    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
-        raise TypeError(
-            f"optimizer must be an optax optimiser such as optax.adam(1e-3), but is {optimizer!r}."
-        )
-    iterable = isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
-    if not iterable or isinstance(batches, (Mapping, str)):
-        raise TypeError(
-            f"batches must yield one batch per step, but is a {type(batches).__name__}. "
-            "To train on a single batch, pass itertools.repeat(batch) and steps."
-        )
-    if steps is not None and not isinstance(steps, (int, np.integer)):
-        raise TypeError(f"steps must be an integer or None, but is {steps!r}.")
-    if steps is not None and steps < 0:
-        raise ValueError(f"steps must be at least 0, but is {steps}.")
-
-
-def _copy(tree: Any, name: str) -> Any:
-    def copy(path: Any, leaf: Any) -> Array:
-        if not isinstance(leaf, (Array, np.ndarray, np.generic, int, float, complex)):
-            raise TypeError(
-                f"{name}{keystr(path)} must be an array, but is {leaf!r}. Close over such parts "
-                "in loss_fn; equinox.partition and flax.nnx.split set them apart."
-            )
-        # A weak type would turn strong after one step, and the step would be compiled again.
-        array = jnp.array(leaf)
-        return array.astype(array.dtype) if jax.typeof(array).weak_type else array
-
-    return jax.tree.map_with_path(copy, tree)
-
-
-def _check_differentiable(params: Any) -> None:
-    for path, leaf in jax.tree.leaves_with_path(params):
-        if not jnp.issubdtype(leaf.dtype, jnp.inexact):
-            raise TypeError(
-                f"params{keystr(path)} has dtype {leaf.dtype}, which has no gradient. "
-                "Make it a float, or close over it in loss_fn."
-            )
+def _result(run: Run, placement: Placement | None) -> FitResult:
+    state = run.state[:3] if placement is None else placement.whole(run.state[:3], "state")
+    losses, aux = run.history.losses(), run.history.aux()
+    return FitResult(params=state[0], opt_state=state[1], carry=state[2], losses=losses, aux=aux)
 
 
 def _progress_bar(batches: Any, steps: int | None, show: bool) -> Any:

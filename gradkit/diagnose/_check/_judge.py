@@ -81,7 +81,11 @@ def _along(
     if gap > _SURE * (found.error + own) + tolerances.allowed * size:
         if found.agrees_elsewhere:
             return Verdict("inconclusive", gap / size, _STAIRS)
-        if found.rough or gap < _bend(subject, leaf, found.step * direction) / found.step:
+        # Cancellation inside can look rough too, but then the gap is small and very steady.
+        steady = 10 * _SURE * found.error < gap < size / 5
+        if (found.rough and not steady) or gap < _bend(
+            subject, leaf, found.step * direction
+        ) / found.step:
             return Verdict("inconclusive", gap / max(size, gap), _KINK)
         return _worst_element(subject, leaf, direction, steps, found, gap / max(size, gap))
     if size <= _SURE * own:

@@ -1,0 +1,98 @@
+"""A folder of checkpoints, which Orbax writes and reads."""
+
+import json
+import os
+import re
+from typing import Any
+
+import jax
+import numpy as np
+
+_KEPT = 2
+
+
+class Store:
+    """Each checkpoint is a folder `fit_<step>`, which gets that name only once it is whole."""
+
+    def __init__(self, directory: str | os.PathLike[str]) -> None:
+        try:
+            import orbax.checkpoint as orbax
+            from etils import epath
+        except ImportError as error:
+            raise ImportError(
+                "checkpoint_dir needs Orbax: pip install 'gradkit[checkpoint]'."
+            ) from error
+        text = os.fspath(directory)
+        self._orbax = orbax
+        self.root = epath.Path(text if "://" in text else os.path.abspath(os.path.expanduser(text)))
+        if self.root.exists() and not self.root.is_dir():
+            raise NotADirectoryError(f"checkpoint_dir must be a folder, but {self.root} is a file.")
+        self.root.mkdir(parents=True, exist_ok=True)
+
+    def path(self, step: int) -> Any:
+        return self.root / f"fit_{step}"
+
+    def steps(self) -> list[int]:
+        """The steps of the whole checkpoints, in order."""
+        names = [re.fullmatch(r"fit_([1-9][0-9]*)", path.name) for path in self.root.iterdir()]
+        steps = sorted(int(name[1]) for name in names if name)
+        if "://" not in str(self.root):
+            return steps
+        # An object store cannot rename, so there Orbax leaves a mark when it has finished.
+        return [step for step in steps if (self.path(step) / "commit_success.txt").exists()]
+
+    def record(self, step: int) -> Any:
+        """Reads no array, so that a checkpoint of any format can be refused by name."""
+        try:
+            return json.loads((self.path(step) / "record" / "metadata").read_bytes())
+        except (OSError, ValueError) as error:
+            raise self.damaged(step, error) from error
+
+    def arrays(self, step: int, names: list[str], shardings: dict[str, Any]) -> dict[str, Any]:
+        """The arrays by name. One without a sharding comes back in NumPy."""
+        orbax = self._orbax
+        how = [
+            orbax.ArrayRestoreArgs(sharding=shardings[name])
+            if name in shardings
+            else orbax.RestoreArgs(restore_type=np.ndarray)
+            for name in names
+        ]
+        args = orbax.args.Composite(arrays=orbax.args.PyTreeRestore(how, restore_args=how))
+        try:
+            with self._checkpointer() as checkpointer:
+                restored = checkpointer.restore(self.path(step), args=args)["arrays"]
+        except Exception as error:  # Orbax and TensorStore raise many kinds, Exception included
+            raise self.damaged(step, error) from error
+        return dict(zip(names, restored, strict=True))
+
+    def save(self, step: int, record: dict[str, Any], arrays: list[Any]) -> None:
+        """Adds a checkpoint, and only then removes older ones."""
+        orbax, before = self._orbax, self.steps()
+        args = orbax.args.Composite(
+            record=orbax.args.JsonSave(record), arrays=orbax.args.PyTreeSave(arrays)
+        )
+        try:
+            if jax.process_index() == 0:
+                for unfinished in self.root.glob("fit_*.orbax-checkpoint-tmp*"):
+                    unfinished.rmtree()
+            with self._checkpointer() as checkpointer:
+                checkpointer.save(self.path(step), args=args, force=step not in before)
+        except Exception as error:
+            last = f"That of step {before[-1]} is still whole." if before else "There is no other."
+            raise OSError(
+                f"Could not write {self.path(step)}. {last} The cause: {error}"
+            ) from error
+        if jax.process_index() == 0:
+            for old in [*before, step][:-_KEPT]:
+                self.path(old).rmtree()
+
+    def damaged(self, step: int, cause: Exception) -> ValueError:
+        earlier = [other for other in self.steps() if other < step]
+        then = f"resume from step {earlier[-1]}" if earlier else "start again"
+        return ValueError(
+            f"The checkpoint {self.path(step)} cannot be read, and was left as it is. Move it "
+            f"away to {then}. The cause: {cause!r}"
+        )
+
+    def _checkpointer(self) -> Any:
+        return self._orbax.Checkpointer(self._orbax.CompositeCheckpointHandler())
