@@ -21,7 +21,7 @@ from gradkit._jaxpr._walk import PLAIN_CALLS, places_arrays
 from gradkit.sparse._checks import narrowed
 from gradkit.sparse._pattern import pattern_of
 from gradkit.sparse._primitives import Entries, product, unpack
-from gradkit.sparse._sums import distinct
+from gradkit.sparse._sums import distinct_rows, wide
 
 
 @jax.tree_util.register_pytree_node_class
@@ -208,8 +208,8 @@ def _terms_of_result(eqn: JaxprEqn, args: Sequence[Any], terms: list[Terms]) -> 
 
 def _whole(x: Any) -> Any:
     """`x` on every device, typed for the mesh in force here. An equation may have its own."""
-    mesh = jax.sharding.get_abstract_mesh()
-    if mesh.empty or jax.typeof(x).sharding.mesh in (mesh, jax.sharding.AbstractMesh((), ())):
+    mesh, own = jax.sharding.get_abstract_mesh(), jax.typeof(x).sharding.mesh
+    if not mesh.explicit_axes or own.empty or own == mesh:
         return unsharded(x)
     return jax.sharding.reshard(x, jax.NamedSharding(mesh, jax.P()))
 
@@ -237,11 +237,14 @@ def _scattered(eqn: JaxprEqn, args: Sequence[Any], _: list[Terms]) -> Part | Non
         ids = jnp.clip(ids, 0, shape[0] - 1)
     plain = dims.update_window_dims == tuple(range(indices.ndim - 1, updates.ndim))
     if not (plain and indices.shape[-1] == 1 and updates.size == len(ids) * math.prod(shape[1:])):
-        # The same scatter, into a table that has a row of its own for each id.
-        own = jnp.arange(len(ids), dtype=jnp.int32).reshape(indices.shape[:-1])
+        # The same scatter, into a table of only the rows that it reaches.
+        ids, slots = distinct_rows(ids, shape[0])
         rows = jnp.zeros((len(ids), *shape[1:]), updates.dtype)
-        indices = narrowed(indices).at[..., axis].set(own)
-        updates = lax.scatter_add(rows, indices, updates, dims, mode=mode) if rows.size else rows
+        indices = narrowed(indices).at[..., axis].set(slots.reshape(indices.shape[:-1]))
+        mode = mode if mode == lax.GatherScatterMode.CLIP else lax.GatherScatterMode.FILL_OR_DROP
+        if rows.size:
+            rows = lax.scatter_add(wide(rows), indices, wide(updates), dims, mode=mode)
+        updates = rows.astype(updates.dtype)
     return Part(shape[0], ids, updates.reshape(len(ids), math.prod(shape[1:])))
 
 
@@ -283,10 +286,9 @@ def _multiplied(eqn: JaxprEqn, args: Sequence[Any], _: list[Terms]) -> Part | No
         short = Entries.of(pattern_of(indices, (len(ids), columns)))
         return Part(rows, jnp.asarray(ids), product(short, values, x)[0])
     row, column = entries.row[0], entries.column[0]
-    real = (row >= 0) & (row < rows) & (column >= 0) & (column < columns)
-    kept, places = distinct(jnp.where(real, row, rows)[:, None], (rows,), min(len(row), rows))
+    kept, places = distinct_rows(jnp.where((column >= 0) & (column < columns), row, rows), rows)
     short = entries._replace(row=places[None], shape=(len(kept), columns))
-    return Part(rows, kept[:, 0], product(short, values, x)[0])
+    return Part(rows, kept, product(short, values, x)[0])
 
 
 _SOURCES = {

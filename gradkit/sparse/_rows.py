@@ -14,7 +14,8 @@ from jax.typing import ArrayLike
 from gradkit._jaxpr import unsharded
 from gradkit.sparse._checks import Shape, checked_shape, integers, is_traced, narrowed
 from gradkit.sparse._in_place import put_rows, take_rows
-from gradkit.sparse._sums import distinct, masked, spread
+from gradkit.sparse._stored import Stored
+from gradkit.sparse._sums import distinct_rows, masked, spread
 
 
 def _not_a_key(*_: Any) -> Any:
@@ -39,7 +40,7 @@ def _opaque(ids: Array) -> Array:
 
 
 @jax.tree_util.register_pytree_with_keys_class
-class RowTensor:
+class RowTensor(Stored):
     """An array that is zero but for some rows, such as the gradient of an embedding table.
 
     It has `+` and `-` with another `RowTensor` or a dense array, and `*` and `/` by a scalar.
@@ -57,8 +58,7 @@ class RowTensor:
         [[3.0], [1.0], [5.0]]
     """
 
-    __array_ufunc__ = None  # NumPy then leaves `x + rows` to __radd__
-    _merged = False  # spares a step its sorts; not part of the pytree, so it is often forgotten
+    _merged = False  # spares a step its sorts; it is no part of the pytree, so flattening drops it
 
     def __init__(self, indices: ArrayLike, values: ArrayLike, dense_shape: Any) -> None:
         shape, ids = checked_shape(dense_shape), integers(indices, "indices")
@@ -84,21 +84,6 @@ class RowTensor:
         """(count,) int32. Padding has the number of rows as its index."""
         return jax.random.key_data(self._ids)[..., 0].astype(jnp.int32)
 
-    @property
-    def values(self) -> Array:
-        """(count, *shape[1:])."""
-        return self._values
-
-    @property
-    def shape(self) -> Shape:
-        """The shape of the dense array."""
-        return self._shape
-
-    @property
-    def dtype(self) -> np.dtype:
-        """The dtype of the values."""
-        return self._values.dtype
-
     def todense(self) -> Array:
         """The dense array."""
         ids, values = self._parts()
@@ -108,10 +93,9 @@ class RowTensor:
         """The same array with each row once, in order, and then padding that is zero."""
         if self._merged:
             return self
-        (ids, values), rows = self._parts(), self._shape[0]
-        kept, slots = distinct(ids[:, None], (rows,), min(len(ids), rows))
-        sums = spread(values, slots, (len(kept),))
-        return row_tensor(kept[:, 0], sums, self._shape, merged=True)
+        ids, values = self._parts()
+        kept, slots = distinct_rows(ids, self._shape[0])
+        return row_tensor(kept, spread(values, slots, kept.shape), self._shape, merged=True)
 
     def _parts(self) -> tuple[Array, Array]:
         if self._values.ndim != len(self._shape):
@@ -165,9 +149,6 @@ class RowTensor:
             )
         return self.tree_unflatten(self._shape, (scale(self._values, by), self._ids))
 
-    def __array__(self, *args: Any, **kwargs: Any) -> Any:
-        raise TypeError("A RowTensor does not turn dense by itself. Call its todense().")
-
     def __reduce__(self) -> Any:
         return row_tensor, (self.indices, self._values, self._shape)
 
@@ -178,11 +159,8 @@ class RowTensor:
 
     # The values come first, since optax takes a tree's dtype from its first leaf.
     def tree_flatten_with_keys(self) -> Any:
-        keys = GetAttrKey("values"), GetAttrKey("indices")
-        return list(zip(keys, (self._values, self._ids), strict=True)), self._shape
-
-    def tree_flatten(self) -> Any:
-        return [self._values, self._ids], self._shape
+        leaves = {"values": self._values, "indices": self._ids}
+        return [(GetAttrKey(name), leaf) for name, leaf in leaves.items()], self._shape
 
     @classmethod
     def tree_unflatten(cls, shape: Shape, leaves: Any) -> Self:

@@ -14,7 +14,7 @@ from gradkit.sparse._checks import check_size, integers, is_traced, narrowed
 from gradkit.sparse._linear import linear_op
 from gradkit.sparse._places import dense_operand
 from gradkit.sparse._primitives import Entries, product
-from gradkit.sparse._sums import distinct, opaque, spread, summing_dtype, take, wide
+from gradkit.sparse._sums import distinct_rows, opaque, spread, summing_dtype, take, wide
 
 _MODES = ("sum", "mean", "sqrtn")
 
@@ -68,8 +68,7 @@ def _reduce(x: Array, indices: Array, segment_ids: Array, *, num_segments: int, 
     divisors = _divisors(x, indices, segment_ids, num_segments, mode)
     if x.dtype != summing_dtype(x.dtype) and len(indices) < len(x):
         # Widening the whole table would take time and memory in proportion to it.
-        named = jnp.where((indices >= 0) & (indices < len(x)), indices, len(x))
-        rows, indices = distinct(named[:, None], (len(x),), len(indices))
+        rows, indices = distinct_rows(indices, len(x))
         x = take(x, rows)
     sums = _sums(wide(x), indices, segment_ids, num_segments)
     return (sums if divisors is None else sums / divisors).astype(x.dtype)

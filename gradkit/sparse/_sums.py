@@ -1,6 +1,6 @@
 """Gather, sum and merge by indices. An index out of range counts for nothing.
 
-`take` and `spread` are each other's transposes, and every op on a tensor's values is made of them.
+`take` and `spread` are each other's transposes, and most ops on a tensor's values are made of them.
 Their `places` are (n,) for one leading axis, or (n, d) for d of them.
 """
 
@@ -116,6 +116,13 @@ def distinct(indices: Array, shape: Shape, count: int) -> tuple[Array, Array]:
     slots = jnp.where(ordered[:, 0] < shape[0], jnp.cumsum(steps, dtype=jnp.int32), count)
     kept = scattered(lax.scatter_max, ordered, slots, (count,), -1)
     return jnp.where(kept < 0, padding(shape, count), kept), spread(slots, order, slots.shape)
+
+
+def distinct_rows(ids: Array, rows: int) -> tuple[Array, Array]:
+    """`distinct` for `ids` (n,) of a table's rows. Any out of range are padding."""
+    padded = jnp.where((ids >= 0) & (ids < rows), ids, rows)
+    kept, slots = distinct(padded[:, None], (rows,), min(len(ids), rows))
+    return kept[:, 0], slots
 
 
 def distinct_known(indices: np.ndarray, shape: Shape) -> tuple[np.ndarray, np.ndarray]:

@@ -21,32 +21,19 @@ from gradkit.sparse._checks import (
     is_traced,
 )
 from gradkit.sparse._pattern import Pattern, pattern_of
+from gradkit.sparse._stored import Stored
 
 
-class Tensor:
+class Tensor(Stored):
     """What `SparseTensor` and `DynamicTensor` share."""
 
     _indices: Any
-    _values: Any
-    _shape: Shape
     _pattern: Pattern | None = None
-
-    __array_ufunc__ = None  # NumPy then leaves `x @ A` to __rmatmul__
 
     @property
     def indices(self) -> Any:
         """(nnz, ndim) int32, in the order given. A `SparseTensor`'s are a read-only NumPy array."""
         return self._indices
-
-    @property
-    def values(self) -> Array:
-        """(nnz,), in the order given."""
-        return self._values
-
-    @property
-    def shape(self) -> Shape:
-        """The shape of the dense array."""
-        return self._shape
 
     @property
     def ndim(self) -> int:
@@ -57,11 +44,6 @@ class Tensor:
     def nnz(self) -> int:
         """The number of stored entries, with repeats, zeros and padding."""
         return self._indices.shape[-2]
-
-    @property
-    def dtype(self) -> np.dtype:
-        """The dtype of the values."""
-        return self._values.dtype
 
     @property
     def T(self) -> Self:
@@ -189,9 +171,6 @@ class Tensor:
         from gradkit.sparse._products import dense_times_sparse
 
         return dense_times_sparse(x, self)
-
-    def __array__(self, *args: Any, **kwargs: Any) -> Any:
-        raise TypeError("A sparse tensor does not turn dense by itself. Call its todense().")
 
     def __repr__(self) -> str:
         dtype = getattr(self._values, "dtype", None)

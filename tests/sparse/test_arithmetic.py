@@ -127,12 +127,20 @@ def with_bad_entries(indices, values, shape):
     return sparse.DynamicTensor(indices, jnp.concatenate([values[:6] * jnp.nan, values]), shape)
 
 
-def test_padding_and_bad_indices_are_left_out():
+@pytest.mark.parametrize("rules", ["jvp", "bprop"])
+def test_padding_and_bad_indices_are_left_out(rules):
     def make(indices, values, shape):
         a = with_bad_entries(indices, jax.lax.stop_gradient(values), shape)
         return a.with_values(a.values.at[6:].set(values))
 
-    assert_close(jax.jit(with_grad(partial(CASE.ours, make)))(*CASE.args), expected(with_grad))
+    run = partial(CASE.ours, make)
+    if rules == "bprop":
+        others = "sparse.matmul", "sparse.sampled", "sparse.segment"
+        ops = [
+            op for n, op in gk.registry().items() if n[:7] == "sparse." and not n.startswith(others)
+        ]
+        run = gk.override(run, {op: op.bprop for op in ops})
+    assert_close(jax.jit(with_grad(run))(*CASE.args), expected(with_grad))
 
 
 def test_padding_gives_zeros_and_gets_no_gradient():

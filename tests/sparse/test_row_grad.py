@@ -36,6 +36,10 @@ LOOKUPS = {
     "negative": lambda t, i: t[-i],
     "out of range": lambda t, i: [t.at[2 * i].get(mode=m, fill_value=0) for m in ("fill", "clip")],
     "some columns": lambda t, i: (t[i, 1:3], t[i, i % WIDTH], t[i, 0]),
+    "elements": lambda t, i: (
+        jnp.take_along_axis(t, i.ravel()[None, 2:], 0),
+        t.at[2 * i, 1].get(mode="fill", fill_value=0),
+    ),
     "one row": lambda t, i: (t[i[0, 0]], lax.dynamic_slice_in_dim(t, i[1, 0], 3)),
     "fixed rows too": lambda t, i: (t[i], t[0], t[2:9:3]),
     "vmap": lambda t, i: jax.vmap(jax.vmap(lambda k: t[k]))(i),
@@ -179,6 +183,12 @@ def test_flax_and_equinox_embeddings():
 def test_no_temporary_of_the_tables_size(name):
     params = PARAMS | {"table": jax.ShapeDtypeStruct((10**6, WIDTH), jnp.float32)}
     assert temp_bytes(sparse.value_and_row_grad(loss_of(LOOKUPS[name])), params, IDS) < 20_000
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="figures are the CPU's")
+def test_many_lookups_of_single_elements_do_not_each_take_a_row():
+    grad = sparse.value_and_row_grad(lambda table, ids: score(table[ids, ids]))
+    assert temp_bytes(grad, jnp.ones((10, 1000)), jnp.zeros(10_000, int)) < 10**6
 
 
 @pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
