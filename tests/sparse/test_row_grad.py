@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import gradkit as gk
@@ -207,7 +206,7 @@ def test_on_a_mesh(how):
     elif how == "explicit":
         run = partial(run, out_sharding=P("d"))
     with jax.set_mesh(mesh):
-        value, grads = jax.jit(run)(PARAMS, jax.device_put(IDS, NamedSharding(mesh, P("d"))))
+        value, grads = jax.jit(run)(jax.device_put(PARAMS, P()), jax.device_put(IDS, P("d")))
         got = value, jax.jit(densified)(grads)
     assert isinstance(grads["table"], sparse.RowTensor)
     assert_close(got, jax.value_and_grad(loss)(PARAMS, IDS))
