@@ -141,7 +141,7 @@ def test_a_pendulum_is_swung_up():
     def loss(plan, _):
         return jnp.mean(0.5 - tips(plan)[-5:, 2])
 
-    plan = 0.1 * jnp.ones(50)
+    plan = 0.1 * jnp.ones(60)
     assert tips(plan)[:, 2].max() < -0.45
     plan = gk.fit(loss, plan, optax.adam(0.1, b2=0.9), range(80), progress=False).params
     assert tips(plan)[-5:, 2].min() > 0.48
