@@ -182,7 +182,10 @@ def _prune(*arguments: Any) -> Any:
 def _split_for_checkpoint(policy: Any, unknown: Any, instantiated: Any, eqn: JaxprEqn) -> Any:
     rule: Any = pe.partial_eval_jaxpr_custom_rules[scan_p]
     known, staged, *rest = rule(policy, unknown, instantiated, _to_scan(eqn))
-    spare, call = eqn.params["spare"], known.params["call_jaxpr"]
+    spare = eqn.params["spare"]
+    if known.primitive is scan_p:  # older versions of JAX wrap it in a call
+        return _to_loop(known, spare), _to_loop(staged, spare), *rest
+    call = known.params["call_jaxpr"]
     call = trace(lambda *args: evaluate(call, args, with_splitting(spare)), call.in_avals)
     known = known.replace(params={**known.params, "call_jaxpr": call})
     return known, _to_loop(staged, spare), *rest
