@@ -4,7 +4,13 @@ from gradkit._jaxpr._graph import Graph, nbytes, variables
 from gradkit._jaxpr._linearity import NotLinearError, check_linear
 from gradkit._jaxpr._lines import rules_with_own_lines, with_own_lines
 from gradkit._jaxpr._loop import LOOPS, SCANS, Loop
-from gradkit._jaxpr._meshes import alike_on_mesh, sharded_like_batch, unsharded
+from gradkit._jaxpr._meshes import (
+    alike_on_mesh,
+    sharded_like_batch,
+    unsharded,
+    varying,
+    varying_axes,
+)
 from gradkit._jaxpr._partial import merge, partial_eval, select
 from gradkit._jaxpr._rebuild import can_rebuild, rebuilt
 from gradkit._jaxpr._rewrite import (
@@ -78,5 +84,7 @@ __all__ = [
     "unsharded",
     "user_loops",
     "variables",
+    "varying",
+    "varying_axes",
     "with_own_lines",
 ]

@@ -1,5 +1,6 @@
 """Bring the operands of a primitive to one type on a mesh, as JAX's own operations do."""
 
+import typing
 from typing import Any
 
 import jax
@@ -9,20 +10,26 @@ from jax.sharding import PartitionSpec
 
 def alike_on_mesh(*arrays: Any) -> list[Any]:
     """The arrays, none explicitly sharded, and each varying over the `shard_map` axes any does."""
-    axes = frozenset().union(*map(_varying_axes, arrays))
-    return [_varying(unsharded(x), tuple(sorted(axes - _varying_axes(x)))) for x in arrays]
+    return varying(list(map(unsharded, arrays)), varying_axes(arrays))
 
 
-def _varying_axes(x: Any) -> frozenset[Any]:
-    aval: Any = jax.typeof(x)
-    return aval.manual_axis_type.varying if hasattr(aval, "manual_axis_type") else aval.vma
+def varying_axes(tree: Any) -> frozenset[Any]:
+    """The `shard_map` axes over which any array in a pytree differs from device to device."""
+    avals: list[Any] = list(map(jax.typeof, jax.tree.leaves(tree)))
+    each = [x.manual_axis_type.varying if hasattr(x, "manual_axis_type") else x.vma for x in avals]
+    return frozenset().union(*each)
 
 
-def _varying(x: Any, axes: tuple[Any, ...]) -> Any:
-    if not axes:
-        return x
-    either: Any = lax
-    return either.pcast(x, axes, to="varying") if hasattr(lax, "pcast") else either.pvary(x, axes)
+def varying(tree: Any, axes: frozenset[Any]) -> Any:
+    """The same arrays, with types that say they may differ over these `shard_map` axes."""
+
+    def cast(x: Any) -> Any:
+        new, either = tuple(sorted(axes - varying_axes(x))), typing.cast(Any, lax)
+        if not new:
+            return x
+        return either.pcast(x, new, to="varying") if hasattr(lax, "pcast") else either.pvary(x, new)
+
+    return jax.tree.map(cast, tree) if axes else tree
 
 
 def unsharded(x: Any) -> Any:

@@ -9,7 +9,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from gradkit._jaxpr._loop import SCANS, Loop
-from gradkit._jaxpr._walk import PLAIN_CALLS, bind, evaluate, located, trace
+from gradkit._jaxpr._walk import PLAIN_CALLS, bind, called, evaluate, located, trace
 
 
 def can_rebuild(eqn: JaxprEqn) -> bool:
@@ -31,7 +31,7 @@ def rebuilt(
     name, params = eqn.primitive.name, eqn.params
     with located(eqn):
         if name in PLAIN_CALLS:
-            return run(params[PLAIN_CALLS[name]], extra, *args)
+            return run(called(eqn), extra, *args)
         if name == "cond":
             branches = [partial(run, body, extra) for body in params["branches"]]
             return lax.switch(args[0], branches, *args[1:])

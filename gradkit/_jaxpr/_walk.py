@@ -12,10 +12,10 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Primitive, Var
 Atom = Var | Literal
 Apply = Callable[[JaxprEqn, Sequence[Any]], Sequence[Any]]
 
-# Calls that mean just what their body means, by the parameter that holds the body.
-PLAIN_CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "eval_jaxpr": "call_jaxpr"}
+# Calls that mean just what their body means.
+PLAIN_CALLS = {"jit", "closed_call", "eval_jaxpr"}
 # Calls that compute what their body does, but differentiate in their own way.
-_RULED_CALLS = {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr", "remat2": "jaxpr"}
+_RULED_CALLS = {"custom_jvp_call", "custom_vjp_call", "remat2"}
 _COMPOSITES: set[Primitive] = set()
 
 
@@ -109,8 +109,9 @@ def called(eqn: JaxprEqn) -> ClosedJaxpr | None:
     if eqn.primitive in _COMPOSITES:
         run_impl = partial(eqn.primitive.impl, **eqn.params)
         return trace(run_impl, [atom.aval for atom in eqn.invars])
-    key = (PLAIN_CALLS | _RULED_CALLS).get(eqn.primitive.name)
-    return None if key is None else closed(eqn.params[key])
+    if eqn.primitive.name not in PLAIN_CALLS | _RULED_CALLS:
+        return None
+    return closed(eqn.params["call_jaxpr" if "call_jaxpr" in eqn.params else "jaxpr"])
 
 
 def linear_solver(eqn: JaxprEqn, args: Sequence[Any]) -> tuple[ClosedJaxpr, list[Any]]:

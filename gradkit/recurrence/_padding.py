@@ -5,13 +5,16 @@ are no safe input either (log(x), x / norm(x)). So masked steps compute with the
 of the first real step, which the step has to cope with anyway.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
+from gradkit._jaxpr import varying_axes
 from gradkit.recurrence._body import Inputs, Shared, constant, gated, with_resets
 from gradkit.recurrence._rows import choose, has_rows
 from gradkit.recurrence._timeline import Timeline
@@ -28,13 +31,41 @@ def with_stand_in(shared: Shared, init: list[Any], inputs: Inputs, time: Timelin
         carry = with_resets((inputs.reset & so_far).any(0), reset_to, carry)
     values = (carry, [x[first] for x in xs])
     if mask.ndim == 2:
-        row, batch = jnp.argmax(mask[first]), mask.shape[1]
-        values = jax.tree.map(
-            lambda x: jnp.broadcast_to(x[row], x.shape) if has_rows(x, batch) else x, values
-        )
-    found, values = _lend(real.any(), values)
+        values = jax.tree.map(partial(_first_real_row, mask[first]), values)
+    found, values = _lend(*_lend_across_devices(real.any(), values))
     # With no real step there is nothing safe to compute with, so the weights are cut off.
     return shared._replace(weights=gated(found, shared.weights), stand_in=values)
+
+
+def _first_real_row(real: Array, x: Array) -> Array:
+    """That row in place of every row. An index would gather a batch that is sharded."""
+    if not has_rows(x, len(real)):
+        return x
+    rows = jnp.arange(len(real))
+    chosen = rows == jnp.where(real, rows, len(real)).min()
+    return _only(chosen, x, lambda x: jnp.broadcast_to(x.sum(0), x.shape))
+
+
+def _lend_across_devices(found: Array, values: Any) -> tuple[Array, Any]:
+    """Under `shard_map`, devices that have found no real step borrow another's."""
+    for axis in sorted(varying_axes(found)):
+        own, size = lax.axis_index(axis), lax.axis_size(axis)
+        lender = lax.pmin(jnp.where(found, own, size), axis)
+        spare = jax.tree.map(
+            partial(_only, own == lender, add=partial(lax.psum, axis_name=axis)), values
+        )
+        values = jax.tree.map(partial(choose, found), values, spare)
+        found = lender < size
+    return found, values
+
+
+def _only(chosen: Array, x: Array, add: Callable[[Array], Array]) -> Array:
+    """`add` of the chosen part of `x` and zeros elsewhere, for any dtype."""
+    if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+        data = _only(chosen, jax.random.key_data(x), add)
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
+    flags = jnp.expand_dims(chosen, range(chosen.ndim, x.ndim))
+    return add(jnp.where(flags, x, jnp.zeros_like(x))).astype(x.dtype)
 
 
 @custom_vmap

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr
 from jax.typing import ArrayLike
 
-from gradkit._jaxpr import evaluate, is_tracing, tree_like
+from gradkit._jaxpr import evaluate, is_tracing, tree_like, varying, varying_axes
 from gradkit.recurrence import _options, _windows
 from gradkit.recurrence._body import Inputs, Shared, reset_values
 from gradkit.recurrence._rows import check_rows
@@ -77,12 +77,12 @@ def scan(
     checkpoint = _options.checked_checkpoint(checkpoint)
     xs = jax.tree.map(jnp.asarray, xs)
     time = Timeline(_options.count_steps(xs, length), bool(reverse), unroll)
-    inputs = Inputs(
-        xs=jax.tree.leaves(xs),
-        mask=_options.checked_flags("mask", mask, time.length),
-        reset=_options.checked_flags("reset", reset, time.length),
-        scale=_options.checked_scales(param_scales, time.length),
-    )
+    mask = _options.checked_flags("mask", mask, time.length)
+    reset = _options.checked_flags("reset", reset, time.length)
+    # Under shard_map, what each device's own flags choose differs from device to device.
+    init, xs = varying(init, varying_axes((mask, reset))), varying(xs, varying_axes(mask))
+    scale = _options.checked_scales(param_scales, time.length)
+    inputs = Inputs(jax.tree.leaves(xs), mask, reset, scale)
     traced, init = trace_step(step, init, xs)
     check_rows(traced, inputs.mask, inputs.reset)
     shared = Shared(traced.weights, [] if reset is None else reset_values(reset_to, init))

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gradkit._jaxpr import in_blocks, steps_from
+from gradkit._jaxpr import in_blocks, steps_from, varying, varying_axes
 from gradkit.recurrence._options import checked_flags, count_steps, positive
 from gradkit.recurrence._scan import scan
 from gradkit.recurrence._split import widen
@@ -66,6 +66,9 @@ def tbptt(step: Callable[[Any, Any, Any], tuple[Any, Any]], window: int) -> Call
             checked_flags("mask", mask, time.length),
             checked_flags("reset", reset, time.length),
         )
+        # Under shard_map each device takes its own mean, and shared parameters get the sum.
+        axes, given = varying_axes((params, carry, xs, mask, reset)), params
+        params, carry = varying((params, carry), axes)
         traced, carry = trace_step(lambda carry, x: step(params, carry, x), carry, xs)
         entries = _entries_per_flag(traced.y, mask)
 
@@ -90,7 +93,7 @@ def tbptt(step: Callable[[Any, Any, Any], tuple[Any, Any]], window: int) -> Call
 
         zero = widen(jnp.zeros((), traced.y.dtype))
         no_grads = jax.tree.map(lambda p: widen(jnp.zeros_like(p)), params)
-        state = (carry, _Totals(zero, zero, no_grads, jnp.uint32(0)))
+        state = (carry, varying(_Totals(zero, zero, no_grads, jnp.uint32(0)), axes))
         count, left = divmod(time.length, window)
         if count:
             with in_blocks(window, time.length):
@@ -102,10 +105,13 @@ def tbptt(step: Callable[[Any, Any, Any], tuple[Any, Any]], window: int) -> Call
                 state = advance(count * window, left, state)
         carry, totals = state
         divisor = jnp.maximum(totals.real_steps.astype(zero.dtype) * entries, 1)
-        grads = jax.tree.map(
-            lambda g, p: (g / divisor.astype(g.dtype)).astype(p.dtype), totals.grads, params
-        )
-        return (totals.loss / divisor, carry), grads
+
+        def mean(total: Array, param: Array) -> Array:
+            shared = tuple(sorted(axes - varying_axes(param)))
+            own = total / divisor.astype(total.dtype)
+            return (lax.psum(own, shared) if shared else own).astype(param.dtype)
+
+        return (totals.loss / divisor, carry), jax.tree.map(mean, totals.grads, given)
 
     return jax.jit(value_and_grad)
 

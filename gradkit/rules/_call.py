@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gradkit._jaxpr import merge, select
+from gradkit._jaxpr import merge, select, varying, varying_axes
 from gradkit.rules._attach import (
     CARRIER_SCOPE,
     FlatRule,
@@ -64,7 +65,11 @@ class FlatCall:
             for name, value in inputs.items()
         )
         self._inputs: Any
-        self.leaves, self._inputs = jax.tree.flatten(arrays)
+        leaves, self._inputs = jax.tree.flatten(arrays)
+        # Under shard_map the rules see one device's share, and JAX sums that of a shared input.
+        axes = varying_axes(leaves)
+        self._shared = [axes - varying_axes(x) if axes else axes for x in leaves]
+        self.leaves = [varying(x, axes) if is_inexact(x) else x for x in leaves]
         self._outputs: Any = None
 
     def rules(self, count: int) -> Rules:
@@ -111,11 +116,12 @@ class FlatCall:
                 f"positional arguments ({', '.join(self._names)}), but returned {got}. Use None "
                 "for an argument without a gradient, and (grad,) for a single one."
             )
-        return [
+        cotangents = [
             leaf
             for name, entry, like in zip(self._names, result, inputs, strict=True)
             for leaf in matched_leaves(entry, like, source, f"argument {name}")
         ]
+        return list(map(_per_device, cotangents, leaves, self._shared))
 
     def jvp(self, leaves: Sequence[Any], outs: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
         source, out = f"The jvp of op {self._op.name!r}", self.output(outs)
@@ -131,6 +137,13 @@ class FlatCall:
             expected = ", ".join([*names, "*", *self._attributes] if self._attributes else names)
             raise TypeError(f"{source} must accept ({expected}): {error}.") from None
         return rule(*args, **self._attributes)
+
+
+def _per_device(cotangent: Any, value: Any, shared: frozenset[Any]) -> Any:
+    """Gives a cotangent the type of its input. A rule may have summed over devices itself."""
+    if cotangent is None or not (missing := varying_axes(value) - varying_axes(cotangent)):
+        return cotangent
+    return varying(cotangent / math.prod(map(jax.lax.axis_size, missing & shared)), missing)
 
 
 def _filled(tangents: Sequence[Any], values: Sequence[Any]) -> list[Any]:

@@ -17,7 +17,7 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn, Literal
 
 from gradkit._jaxpr import SCANS, Atom, Loop, bind, closed, evaluate, rebuilt, tree_like, unsharded
-from gradkit._jaxpr._walk import PLAIN_CALLS, places_arrays
+from gradkit._jaxpr._walk import PLAIN_CALLS, called, places_arrays
 from gradkit.sparse._checks import narrowed
 from gradkit.sparse._pattern import pattern_of
 from gradkit.sparse._primitives import Entries, product, unpack
@@ -110,7 +110,7 @@ class Tracker:
         if not any(self._tracks(var.aval) for var in eqn.outvars):
             return bind(eqn, args), []
         if name in PLAIN_CALLS and not places_arrays(eqn):
-            return self.run(params[PLAIN_CALLS[name]], args, terms)
+            return self.run(called(eqn), args, terms)
         if name == "remat2" and params["differentiated"]:
             # The barrier is what keeps XLA from saving the values that are to be recomputed.
             held = lax.optimization_barrier(list(args)) if params["prevent_cse"] else args
