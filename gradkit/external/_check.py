@@ -9,7 +9,7 @@ import numpy as np
 
 from gradkit.external._differences import disagreements
 from gradkit.external._driver import Driver, is_factory
-from gradkit.external._layout import has_gradient
+from gradkit.external._layout import Layout, has_gradient
 from gradkit.external._probe import STEPS, Probe, random_like
 from gradkit.external._threads import owner_of
 from gradkit.rules._checks import as_arrays
@@ -36,7 +36,9 @@ def check_engine(engine: Any, inputs: Any = None, *, runtime: str = "default") -
         AssertionError: Names each check that failed, and the leaf. An engine's own exception, or
             a wrong shape or dtype, is raised as it would be by a `Scene`.
     """
-    inputs = jax.tree.map(np.array, as_arrays(inputs, "check_engine: inputs"))
+    inputs = as_arrays(inputs, "check_engine: inputs")
+    layout = Layout.of(inputs, "inputs")
+    inputs = layout.build(layout.stand_ins(jax.tree.leaves(inputs)))
     driver = Driver(engine, owner_of(runtime))
     try:
         probe = Probe(driver, inputs)

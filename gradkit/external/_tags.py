@@ -4,11 +4,12 @@ They are left in every program, since `jit` may have traced a function before `s
 They vanish when it is compiled.
 """
 
+import itertools
 import sysconfig
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import jax
 from jax.extend.core import Primitive
@@ -28,9 +29,13 @@ class Identity:
 
     name: str
     made_at: str
+    number: int = field(default_factory=itertools.count(1).__next__)  # one line may make many
 
     def __repr__(self) -> str:
-        return f"the {self.name} scene made at {self.made_at}"
+        return f"the {self.name} scene made at {self.made_at} (number {self.number})"
+
+    def __deepcopy__(self, _: Any) -> Self:
+        return self
 
 
 def is_library(file: str) -> bool:

@@ -29,6 +29,8 @@ def to_tensor(x: np.ndarray, device: Any = None, dtype: Any = None) -> Any:
     torch = pytorch()
     if x.dtype == jnp.bfloat16:
         tensor = torch.from_numpy(x.astype(np.float32)).bfloat16()
+    elif x.dtype == np.int32:  # JAX's usual integer; many of PyTorch's functions insist on theirs
+        tensor = torch.from_numpy(x).long()
     else:
         tensor = torch.from_numpy(x)
     return tensor.to(device=device, dtype=dtype if tensor.is_floating_point() else None)

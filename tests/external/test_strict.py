@@ -1,5 +1,6 @@
 """Values from two scenes do not mix, by any route."""
 
+import copy
 import inspect
 import re
 from functools import partial
@@ -137,6 +138,7 @@ def test_a_state_never_moves_to_another_scene():
     for step in (twin.step, jax.jit(twin.step), twin.rollout):
         with pytest.raises(ValueError, match=r"belongs to the left scene.*given to the Pendulum"):
             step(A.reset(), push(X))
+    twin.step(copy.deepcopy(twin.reset()), push(X))
     with pytest.raises(ValueError, match="belongs to no scene"):
         twin.step(sceneless(A.reset()), push(X))
 

@@ -91,6 +91,14 @@ def test_a_recurrent_module():
     assert_close(got, {name: p.grad.numpy() for name, p in module.named_parameters()})
 
 
+def test_integers_arrive_as_pytorch_wants_them():
+    labels, loss = (
+        jnp.array([0, 2, 1, 1, 0]),
+        external.from_torch(torch.nn.functional.cross_entropy),
+    )
+    assert_close(jax.grad(loss)(X, labels), (jax.nn.softmax(X) - jnp.eye(3)[labels]) / 5)
+
+
 def test_errors():
     module = torch.nn.Sequential(torch.nn.Linear(3, 9), torch.nn.Dropout())
     f = external.from_torch(module)
