@@ -82,7 +82,20 @@ def test_an_error_in_a_rule_comes_through():
         gk.find_nan(broken, 1.0)
 
 
+def test_a_shard_map_counts_as_one_operation():
+    mesh, rows = (
+        jax.sharding.Mesh(jax.devices("cpu")[:2], "rows"),
+        jax.sharding.PartitionSpec("rows"),
+    )
+    root = jax.shard_map(jnp.sqrt, mesh=mesh, in_specs=rows, out_specs=rows)
+    for value, phase in ((0.0, "backward"), (-1.0, "forward")):
+        found = gk.find_nan(lambda x: root(x).sum(), np.array([1, value], "f"))
+        assert (found.operation, found.phase, found.index) == ("shard_map", phase, (1,))
+
+
 def test_bad_calls():
+    with pytest.raises(NotImplementedError, match=r"jax\.Ref"):
+        gk.find_nan(lambda x: jax.new_ref(x)[...], 1.0)
     with pytest.raises(TypeError, match="float loss"):
         gk.find_nan(lambda x: {"loss": x}, 1.0)
     with pytest.raises(TypeError, match="under jit"):

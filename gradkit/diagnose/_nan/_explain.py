@@ -10,6 +10,7 @@ from gradkit._jaxpr import (
     LOOPS,
     SCANS,
     Loop,
+    bodies,
     can_rebuild,
     computes_first_output,
     user_loops,
@@ -159,7 +160,7 @@ def _repeats(visit: Visit, inner: Path, before: Visit | None) -> bool:
     """Whether the loss itself computes what the gradient's program does at `visit`."""
     if before is None:
         return False
-    if not _has_rule(before.path) and before.path[-1].primitive.name != "while":
+    if not _has_rule(before.path) and not bodies(before.path[-1]):
         same = [
             a.shape == b.shape and np.allclose(a, b, rtol=1e-3, atol=0, equal_nan=True)
             for a, b in zip(visit.operands, before.operands, strict=False)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr
 
-from gradkit._jaxpr import evaluate, merge, select, trace
+from gradkit._jaxpr import differentiated, evaluate, merge, select, trace
 from gradkit.diagnose._arguments import Arguments, loss_of
 from gradkit.diagnose._nan import _labels
 from gradkit.diagnose._nan._explain import Birth, explain
@@ -16,6 +16,8 @@ from gradkit.diagnose._nan._follow import Follower
 from gradkit.diagnose._nan._report import NanReport
 from gradkit.diagnose._nan._sites import Gradient
 from gradkit.diagnose._nan._source import definition
+
+_REFERENCES = ("get", "swap", "addupdate")
 
 
 def find_nan(loss: Callable[..., Any], *args: Any, returns_grads: bool = False) -> NanReport | None:
@@ -59,6 +61,8 @@ def find_nan(loss: Callable[..., Any], *args: Any, returns_grads: bool = False) 
 
     with jax.debug_nans(False), jax.debug_infs(False), jax.numpy_rank_promotion("allow"):
         program = trace(outputs, map(jax.typeof, values))
+        if any(eqn.primitive.name in _REFERENCES for eqn in differentiated(program.eqns)):
+            raise NotImplementedError("find_nan cannot follow values through a jax.Ref.")
         forward = Follower(program, values)
         if birth := _search(forward, ["the loss", *names]):
             return report(birth)
