@@ -116,9 +116,8 @@ def _chosen(tags: Sequence[Any], at: _Site) -> Any:
     """As `_joined`, for alternatives."""
     origins = [tag for tag in tags if isinstance(tag, _Origin)]
     clashes = [_Either(origins[0], tag, at) for tag in origins if tag.scene is not origins[0].scene]
-    return next(
-        iter([*(tag for tag in tags if isinstance(tag, _Either)), *clashes, *origins]), None
-    )
+    earlier = [tag for tag in tags if isinstance(tag, _Either)]
+    return next(iter([*earlier, *clashes, *origins]), None)
 
 
 @dataclass(frozen=True)
@@ -165,6 +164,8 @@ class _Follower:
         if name == "cond":
             branches = [self.run(branch, tags[1:]) for branch in eqn.params["branches"]]
             return [_chosen([tags[0], *each], at) for each in zip(*branches, strict=True)]
+        if name == "select_n" and "jvp(" in str(eqn.source_info.name_stack):
+            return [_chosen(tags, at)]  # what vmap makes of a cond
         return self._opaque(eqn, tags, at)
 
     def _opaque(self, eqn: JaxprEqn, tags: Sequence[Any], at: _Site) -> list[Any]:
@@ -198,6 +199,7 @@ class _Follower:
 
 def _retagged(tag: Any, scene: Identity | None, at: _Site) -> _Origin | None:
     if scene is None:
+        _settled(tag)  # too late, if two have already met
         return None
     _joined([tag, origin := _Origin(scene, at)], at)
     return origin

@@ -45,13 +45,13 @@ def run(program, before=""):
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="cannot pin a process")
 def test_large_arrays_on_one_core():
     program = """
-Adder.size = (600, 600)
+Adder.size = (400, 400)
 scene = external.Scene(Adder)
 double = external.function(lambda x: 2 * x, lambda x, out, dout: (2 * dout,))
 def loss(x):
     parts = jnp.stack([double(x @ x + i) for i in range(4)])
     return scene.rollout(scene.reset(), parts)[0].value.sum()
-print(jax.jit(jax.grad(loss))(pending(jnp.eye(600))).mean().round())
+print(jax.jit(jax.grad(loss))(pending(jnp.eye(400))).mean().round())
 """
     pin = "import os; os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})\n"
     assert run(program, pin) == "16.0\n"

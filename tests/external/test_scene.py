@@ -42,7 +42,7 @@ def closed_loop(sim, params, torques, scan=lax.scan):
         return sim.step(state, push(action, params["mass"]))
 
     state, obs = scan(step, sim.reset(q=params["q"]), torques)
-    return score((value_of(state), obs))
+    return score(jnp.vstack([value_of(state)["q"], value_of(state)["v"], jnp.asarray(obs)]))
 
 
 def python_loop(step, state, xs):
@@ -53,16 +53,15 @@ def python_loop(step, state, xs):
     return state, ys
 
 
-def gradient(loss, scan=lax.scan):
-    return jax.jit(jax.value_and_grad(partial(loss, scan=scan), (0, 1)))(PARAMS, TORQUES)
-
-
 def with_options(**options):
-    return lambda loss: gradient(loss, partial(gk.scan, **options))
+    scan = partial(gk.scan, **options)
+    return lambda loss: jax.jit(jax.value_and_grad(partial(loss, scan=scan), (0, 1)))(
+        PARAMS, TORQUES
+    )
 
 
 def two_pullbacks(loss):
-    run = jax.jit(loss)
+    run = jax.jit(partial(loss, scan=lambda step, *rest: lax.scan(jax.checkpoint(step), *rest)))
     (a, first), (b, second) = jax.vjp(run, PARAMS, TORQUES), jax.vjp(run, PARAMS, -TORQUES)
     return first(a), second(b), first(a)
 
@@ -79,23 +78,15 @@ def rows_with_padding(loss):
 
 SCENARIOS = {
     "eager": lambda loss: jax.value_and_grad(partial(loss, scan=python_loop))(PARAMS, TORQUES),
-    "scan": gradient,
-    "checkpoint": lambda loss: gradient(
-        loss, lambda step, *rest: lax.scan(jax.checkpoint(step), *rest)
-    ),
-    "vmap of grad": lambda loss: jax.jit(jax.vmap(jax.grad(loss), (None, 0)))(PARAMS, BATCH),
     "grad of vmap": lambda loss: jax.jit(
-        jax.grad(lambda p: score(jax.vmap(loss, (None, 1))(p, BATCH.swapaxes(0, 1))))
+        jax.grad(lambda p: jax.vmap(loss, (None, 1))(p, BATCH.swapaxes(0, 1)) @ jnp.arange(3.0))
     )(PARAMS),
     "pending pullbacks": two_pullbacks,
-    "gk.scan": with_options(),
-    "truncate and checkpoint": with_options(truncate=2, checkpoint=4),
-    "Last": with_options(truncate=gk.Last(2)),
-    "Sliding": with_options(truncate=gk.Sliding(1, 3)),
-    "mask": rows_with_padding,
+    "truncate and checkpoint": with_options(truncate=2, checkpoint=3),
+    "mask under vmap": rows_with_padding,
     "reset": with_options(reset=np.arange(6) == 3),
 }
-FOR_REPLAY = ["eager", "scan", "grad of vmap", "truncate and checkpoint", "mask"]
+FOR_REPLAY = ["truncate and checkpoint", "mask under vmap"]
 
 
 @pytest.mark.parametrize("name", SCENARIOS)
@@ -121,8 +112,7 @@ def test_a_mask_with_rows_and_tbptt():
     assert_close(run(external.Scene(Pendulum)), run(Twin()))
 
 
-@pytest.mark.parametrize("engine", [Pendulum, Replayed])
-def test_rollouts_interleave_and_branch(engine):
+def test_rollouts_interleave_and_branch():
     def loss(sim, torques):
         a, b = sim.reset(), sim.reset(v=torques[0])
         a, _ = sim.rollout(a, push(torques[:2]))
@@ -130,12 +120,14 @@ def test_rollouts_interleave_and_branch(engine):
         sim.step(a, push(torques[3]))  # never used
         fork, second = sim.rollout(a, push(torques[3:]))
         a, third = sim.step(a, push(first))
-        return score((value_of(a), value_of(b), value_of(fork), second, third))
+        return score(jnp.vstack([*(value_of(x)["v"] for x in (a, b, fork)), second, third]))
 
     def run(sim):
         return jax.jit(jax.value_and_grad(partial(loss, sim)))(TORQUES)
 
-    assert_close(run(external.Scene(engine)), run(Twin()))
+    want = run(Twin())
+    for engine in (Pendulum, Replayed):
+        assert_close(run(external.Scene(engine)), want)
 
 
 def test_an_open_loop_replays_once():

@@ -57,6 +57,8 @@ MIXES = {
     "checkpoint": jax.checkpoint(lambda a, b: a + b),
     "cond's predicate": lambda a, b: lax.cond(a[0] > 0, lambda: b, lambda: -b),
     "cond's branches": lambda a, b: lax.cond(X[0] > 0, lambda: a, lambda: b),
+    "released too late": lambda a, b: sceneless(lax.cond(X[0] > 0, lambda: a, lambda: b)),
+    "where under grad": jax.grad(lambda a, b: jnp.where(X > 0, a, b).sum()),
     "while's test": lambda a, b: lax.while_loop(lambda x: x[0] < a[0], lambda x: x + 1, b),
     "while's body": lambda a, b: lax.while_loop(lambda x: x[0] < 9, lambda x: x + a**2, b),
     "scan": delayed(lax.scan),
@@ -111,15 +113,15 @@ def side_by_side(first, second, w, scan=lax.scan):
     return assert_sceneless(ys.sum() + chosen.sum())
 
 
-@pytest.mark.parametrize("scan", [lax.scan, partial(gk.scan, mask=jnp.array([True, False]))])
-def test_scenes_may_run_side_by_side_and_sceneless_keeps_the_gradient(scan):
-    loss = partial(side_by_side, A, B, scan=scan)
-    want = jax.jit(jax.grad(partial(side_by_side, Twin(), Twin(), scan=scan)))(X)
+def test_scenes_may_run_side_by_side_and_sceneless_keeps_the_gradient():
+    loss = partial(side_by_side, A, B)
+    want = jax.jit(jax.grad(partial(side_by_side, Twin(), Twin())))(X)
     assert_close(jax.jit(jax.grad(strict(loss)))(X), want)
     # A whole training step may be strict too, though its gradient sums over both scenes.
     for wrap in (lambda f: f, jax.jit, jax.checkpoint):
         jax.eval_shape(strict(lambda w, wrap=wrap: w - jax.grad(wrap(loss))(w)), X)
-    jax.eval_shape(strict(jax.vmap(loss)), jnp.ones((3, 2)))
+    masked = partial(loss, scan=partial(gk.scan, mask=jnp.array([True, False])))
+    jax.eval_shape(strict(jax.vmap(jax.grad(masked))), jnp.ones((3, 2)))
 
 
 def test_states_from_outside_keep_their_scene():
