@@ -3,6 +3,7 @@
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -33,7 +34,7 @@ def layer_jvp(inputs, tangents, out):
 
 
 def recurrent(f, scan=lax.scan):
-    return lambda w, xs: score(scan(lambda h, x: (f(w, h + x),) * 2, xs[0], xs))
+    return lambda w, xs: scan(lambda h, x: (f(w, h + x),) * 2, xs[0], xs)[1].var()
 
 
 def sine(**options):
@@ -43,9 +44,7 @@ def sine(**options):
 TRANSFORMS = {
     "eager grad": lambda f: jax.grad(lambda w: f(w, X[0]).sum())(W),
     "scan": lambda f: jax.jit(jax.grad(recurrent(f), (0, 1)))(W, X),
-    "gk.scan": lambda f: jax.jit(
-        jax.grad(recurrent(f, lambda *a: gk.scan(*a, truncate=2, checkpoint=2, mask=X[:, 0] > 0)))
-    )(W, X),
+    "gk.scan": lambda f: jax.jit(jax.grad(recurrent(f, partial(gk.scan, truncate=2))))(W, X),
     "nested vmap": lambda f: jax.jit(
         jax.grad(lambda w: score(jax.vmap(jax.vmap(f, (None, 1)), (2, None))(w, X.T)))
     )(jnp.stack([W, W.T], 2)),

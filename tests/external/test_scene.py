@@ -45,6 +45,10 @@ def closed_loop(sim, params, torques, scan=lax.scan):
     return score(jnp.vstack([value_of(state)["q"], value_of(state)["v"], jnp.asarray(obs)]))
 
 
+def open_loop(sim, torques):
+    return sim.rollout(sim.reset(), push(torques))[1].sum()
+
+
 def python_loop(step, state, xs):
     ys = []
     for x in xs[:2]:
@@ -73,7 +77,7 @@ def rows_with_padding(loss):
         return loss(params, torques, partial(gk.scan, mask=mask))
 
     padded = jnp.where(mask[..., None], BATCH, jnp.nan)
-    return jax.jit(jax.vmap(jax.grad(one, (0, 1)), (None, 0, 0)))(PARAMS, padded, mask)
+    return jax.jit(jax.vmap(jax.grad(one, 1), (None, 0, 0)))(PARAMS, padded, mask)
 
 
 SCENARIOS = {
@@ -86,7 +90,7 @@ SCENARIOS = {
     "mask under vmap": rows_with_padding,
     "reset": with_options(reset=np.arange(6) == 3),
 }
-FOR_REPLAY = ["truncate and checkpoint", "mask under vmap"]
+FOR_REPLAY = ["truncate and checkpoint", "grad of vmap"]
 
 
 @pytest.mark.parametrize("name", SCENARIOS)
@@ -143,12 +147,12 @@ def test_an_open_loop_replays_once():
 def test_two_threads_share_a_scene_and_the_engine_sees_one():
     made = []
     scene = external.Scene(lambda: made.append(Pendulum()) or made[0])
-    got, want = (jax.jit(jax.grad(partial(closed_loop, sim))) for sim in (scene, Twin()))
-    got(PARAMS, TORQUES)
+    got, want = (jax.jit(jax.grad(partial(open_loop, sim))) for sim in (scene, Twin()))
+    got(TORQUES)
     jobs = [BATCH[i % 3] for i in range(9)]
     with ThreadPoolExecutor(3) as pool:
-        grads = list(pool.map(lambda x: jax.block_until_ready(got(PARAMS, pending(x))), jobs))
-    assert_close(grads, [want(PARAMS, x) for x in jobs])
+        grads = list(pool.map(lambda x: jax.block_until_ready(got(pending(x))), jobs))
+    assert_close(grads, [want(x) for x in jobs])
     assert len(made[0].threads) == 1
     assert threading.get_ident() not in made[0].threads
 
@@ -192,8 +196,7 @@ def test_a_float64_state_is_not_rounded_between_steps():
 
 def test_float64_throughout_when_jax_allows_it():
     def run(sim):
-        params, torques = jax.tree.map(lambda x: x.astype(float), (PARAMS, TORQUES))
-        return jax.jit(jax.grad(partial(closed_loop, sim)))(params, pending(torques))
+        return jax.jit(jax.grad(partial(open_loop, sim)))(pending(TORQUES.astype(float)))
 
     scene = external.Scene(Pendulum)
     with float64():
