@@ -1,6 +1,8 @@
 """Settings for the tests and for the examples in docstrings."""
 
 import os
+import random
+from collections import defaultdict
 from pathlib import Path
 
 import jax
@@ -16,6 +18,26 @@ if jax.__version_info__ < (0, 11):  # XLA's older code generator compiles in hal
     )
 jax.config.update("jax_num_cpu_devices", 2)
 jax.config.update("jax_default_matmul_precision", "highest")  # GPUs round to fewer bits otherwise
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--thin", type=int, default=1, help="run one in this many of each test's parametrised cases"
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    thin, cases = config.getoption("--thin"), defaultdict(list)
+    for item in items:
+        cases[item.nodeid.partition("[")[0]].append(item)
+    # A seeded sample, since every n-th case would always have the same last parameter.
+    kept = {
+        item
+        for name, own in cases.items()
+        for item in random.Random(name).sample(own, -(-len(own) // thin))
+    }
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = [item for item in items if item in kept]
 
 
 @pytest.fixture(autouse=True)

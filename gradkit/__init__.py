@@ -1,6 +1,6 @@
 """Control of the backward pass in JAX: what it computes, how far back it goes, what it costs."""
 
-from gradkit import analog, diagnose, nn, recurrence, sparse, surrogate
+from gradkit import analog, diagnose, external, nn, recurrence, sparse, surrogate
 from gradkit.diagnose import assert_grad, check_grad, find_nan, grad_flow, tap
 from gradkit.recurrence import Last, Sliding, scan, tbptt
 from gradkit.rules import Op, forward_mode, op, override, registry
@@ -18,6 +18,7 @@ __all__ = [
     "assert_grad",
     "check_grad",
     "diagnose",
+    "external",
     "find_nan",
     "fit",
     "forward_mode",
