@@ -6,6 +6,7 @@ from gradkit._jaxpr._lines import rules_with_own_lines, with_own_lines
 from gradkit._jaxpr._loop import LOOPS, SCANS, Loop
 from gradkit._jaxpr._meshes import (
     alike_on_mesh,
+    is_partitioned,
     sharded_like_batch,
     unsharded,
     varying,
@@ -65,6 +66,7 @@ __all__ = [
     "evaluate",
     "in_blocks",
     "inline",
+    "is_partitioned",
     "is_tracing",
     "linear_solver",
     "merge",

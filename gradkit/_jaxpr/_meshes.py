@@ -47,3 +47,11 @@ def sharded_like_batch(x: Any, axis: Any) -> Any:
     sharding = jax.typeof(x).sharding
     spec = PartitionSpec(axis.explicit_mesh_axis, *sharding.spec[1:])
     return jax.sharding.reshard(x, sharding.update(spec=spec) if sharding.mesh.axis_names else spec)
+
+
+def is_partitioned(ctx: Any) -> bool:
+    """Whether XLA may spread what a lowering rule with this context emits over several devices."""
+    axes = ctx.module_context.axis_context
+    if hasattr(axes, "manual_axes"):
+        return any(n > 1 for name, n in axes.mesh.shape.items() if name not in axes.manual_axes)
+    return getattr(axes, "num_devices", 1) > 1

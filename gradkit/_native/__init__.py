@@ -10,8 +10,8 @@ from typing import Any
 
 import jax
 
-_INTERFACE = 1  # as in native/version.cc
-_HANDLERS = ("gradkit_sort", "gradkit_sweep")
+_INTERFACE = 2  # as in native/version.cc
+_HANDLERS = ("gradkit_sort", "gradkit_sweep", "gradkit_thin_product")
 _FILE = "libkernels.so"
 
 
@@ -30,7 +30,12 @@ def describe() -> str:
 def can_lower(ctx: Any) -> bool:
     """Whether a CPU lowering rule with this context may call the kernels."""
     # An exported program must run where gradkit is not installed.
-    return not ctx.module_context.lowering_parameters.for_export and not _obstacle()
+    return not ctx.module_context.lowering_parameters.for_export and usable()
+
+
+def usable() -> bool:
+    """Whether the kernels can run in this process."""
+    return not _obstacle()
 
 
 def _obstacle() -> str | None:

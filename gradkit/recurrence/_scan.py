@@ -33,6 +33,7 @@ def scan(
     reset: ArrayLike | None = None,
     reset_to: Any = None,
     param_scales: ArrayLike | None = None,
+    split: bool = True,
 ) -> tuple[Any, Any]:
     """`jax.lax.scan`, faster under `grad`, with control over how far back the gradient goes.
 
@@ -58,6 +59,7 @@ def scan(
         reset_to: Broadcasts to the carry. By default zeros, with keys left running.
         param_scales: (T,). Multiplies each step's share of the gradient of what `step` closes
             over. Gradients of `init` and `xs` are not scaled.
+        split: Whether to move work out of the loop. `gk.recurrence.explain` shows what moves.
 
     Returns:
         The last carry, and each y stacked to (T, ...).
@@ -71,12 +73,12 @@ def scan(
     if reset_to is not None and reset is None:
         raise ValueError("reset_to has no effect without reset, which says where to reset.")
     if all(option is None for option in (truncate, checkpoint, mask, reset, param_scales)):
-        return loop(step, init, xs, length, reverse, unroll)
+        return loop(step, init, xs, length, reverse, unroll, bool(split))
 
     truncate = _options.checked_truncate(truncate)
     checkpoint = _options.checked_checkpoint(checkpoint)
     xs = jax.tree.map(jnp.asarray, xs)
-    time = Timeline(_options.count_steps(xs, length), bool(reverse), unroll)
+    time = Timeline(_options.count_steps(xs, length), bool(reverse), unroll, bool(split))
     mask = _options.checked_flags("mask", mask, time.length)
     reset = _options.checked_flags("reset", reset, time.length)
     # Under shard_map, what each device's own flags choose differs from device to device.

@@ -32,7 +32,9 @@ class _Totals(NamedTuple):
         return _Totals(total, lost, grads, self.real_steps + real_steps)
 
 
-def tbptt(step: Callable[[Any, Any, Any], tuple[Any, Any]], window: int) -> Callable[..., Any]:
+def tbptt(
+    step: Callable[[Any, Any, Any], tuple[Any, Any]], window: int, *, split: bool = True
+) -> Callable[..., Any]:
     """The mean loss over a sequence and its truncated gradient, in memory independent of T.
 
     The gradient is that of `gk.scan(truncate=window)`, taken inside each window. Only `params`
@@ -41,6 +43,7 @@ def tbptt(step: Callable[[Any, Any, Any], tuple[Any, Any]], window: int) -> Call
     Args:
         step: `step(params, carry, x)` returns `(carry, loss)`, the loss a scalar or one per row.
         window: Steps per window.
+        split: As in `gk.scan`.
 
     Returns:
         A function `(params, carry, xs, mask=None, reset=None, reset_to=None)`, with the options
@@ -80,6 +83,7 @@ def tbptt(step: Callable[[Any, Any, Any], tuple[Any, Any]], window: int) -> Call
                 mask=mask,
                 reset=reset,
                 reset_to=reset_to,
+                split=split,
             )
             return widen(losses).sum(), carry
 

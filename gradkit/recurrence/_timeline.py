@@ -18,6 +18,7 @@ class Timeline:
     length: int
     reverse: bool
     unroll: int | bool = 1
+    split: bool = True
 
     def of(self, length: int) -> "Timeline":
         """A stretch of another length, run in the same way."""
@@ -25,7 +26,7 @@ class Timeline:
 
     def run(self, body: Callable[..., Any], carry: Any, xs: Any) -> Any:
         """Scans `body` over the stretch."""
-        return loop(body, carry, xs, self.length, self.reverse, self.unroll)
+        return loop(body, carry, xs, self.length, self.reverse, self.unroll, self.split)
 
     def order(self) -> Array:
         """(length,): the number of the step at each position."""

@@ -77,7 +77,7 @@ def _in_segments(body: Body, carry: Any, xs: Any, time: Timeline, checkpoint: Ch
     )
     segment = jax.checkpoint(partial(time.of(size).run, body), prevent_cse=count == 1)
     with in_blocks(size, time.length):
-        carry, ys = Timeline(count, time.reverse).run(segment, carry, whole)
+        carry, ys = Timeline(count, time.reverse, split=time.split).run(segment, carry, whole)
     ys = _flattened(ys)
     if not left:
         return carry, ys
@@ -128,7 +128,7 @@ def _sliding(
     """Runs one window per group of outputs, each from a constant carry."""
     k1, k2 = sliding.k1, sliding.k2
     head = k2 // k1 * k1  # the groups whose windows reach step 0 share one
-    groups = Timeline(-((head - time.length) // k1), time.reverse)
+    groups = Timeline(-((head - time.length) // k1), time.reverse, split=time.split)
 
     def start(group: Any) -> Array:
         return jnp.minimum(head + (group + 1) * k1, time.length) - k2

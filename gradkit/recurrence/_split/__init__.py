@@ -5,8 +5,9 @@ When it is lowered, `_plan` analyses the step and `_emit` writes the split progr
 """
 
 from gradkit.recurrence._split._cost import divisor_near
+from gradkit.recurrence._split._explain import explain
 from gradkit.recurrence._split._primitive import loop
 from gradkit.recurrence._split._scaled import scale_gradient
 from gradkit.recurrence._split._sums import widen
 
-__all__ = ["divisor_near", "loop", "scale_gradient", "widen"]
+__all__ = ["divisor_near", "explain", "loop", "scale_gradient", "widen"]

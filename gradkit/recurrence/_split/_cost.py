@@ -1,7 +1,7 @@
 """What is worth moving out of a loop, and how many steps to do at once, by platform."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from jax.extend.core import JaxprEqn
 
@@ -37,22 +37,44 @@ class Platform:
         full_rows: Rows at which a product runs at the machine's full rate.
         turns_weights: Whether products in a loop want the contracted axis first.
         stacking_cost: What stacking an entry costs, in passes over an entry of a weight.
+        packs_weights: Whether the native kernel can run the products that stay in a loop.
     """
 
     least_weight: int
     full_rows: int
     turns_weights: bool
     stacking_cost: float = 0
+    packs_weights: bool = False
 
     def gains(self, product: Product) -> bool:
         """Whether `product` is faster for many steps at once."""
-        least = max(self.least_weight, self.stacking_cost * product.stacked)
-        return product.weight >= least and 0 < product.rows <= self.full_rows // 2
+        return self.objection(product) is None
+
+    def objection(self, product: Product) -> str | None:
+        """Why it is not."""
+        if product.weight < max(self.least_weight, self.stacking_cost * product.stacked):
+            return "its weight is too small to repay stacking its operands"
+        if not 0 < product.rows <= self.full_rows // 2:
+            return "it has enough rows to run at full speed"
+        return None
+
+    def packs(self, product: Product) -> bool:
+        """Whether `product` is faster on the native kernel than on XLA's."""
+        return (
+            self.packs_weights
+            and self.least_weight <= product.weight
+            and product.rows <= self.full_rows
+        )
 
 
 CPU = Platform(least_weight=2048, full_rows=512, turns_weights=True, stacking_cost=3)
 # Here each product costs a kernel launch however small it is, and large ones need more rows.
 ACCELERATOR = Platform(least_weight=1, full_rows=8192, turns_weights=False)
+
+
+def model_of(platform: str | None, native: bool) -> Platform:
+    """The cost model for a platform, on which the native kernels may be usable."""
+    return replace(CPU, packs_weights=native) if platform == "cpu" else ACCELERATOR
 
 
 def weight_product(step: Step, eqn: JaxprEqn) -> Product | None:

@@ -10,12 +10,13 @@ from jax.extend.core import JaxprEqn, Var
 from jax.interpreters import ad
 
 from gradkit._jaxpr import Atom, bind
+from gradkit.recurrence._split._packed import pack, packed_product
 from gradkit.recurrence._split._pieces import Pieces
 from gradkit.recurrence._split._plan import Plan
 from gradkit.recurrence._split._stages import Stage
 from gradkit.recurrence._split._step import aval_of
 from gradkit.recurrence._split._sums import BlockSum, widen
-from gradkit.recurrence._split._weights import turn, turned_product
+from gradkit.recurrence._split._weights import turn, turned_product, weight_side
 
 # The carry, and the ys of all steps, filled in as far as the loop has come.
 State = tuple[list[Any], list[Any]]
@@ -51,10 +52,14 @@ class _Blocks:
         self.xs = dict(zip(self.step.xs, xs, strict=True))
         env = self.step.environment(consts)
         self.fixed = dict(zip(plan.hoisted, self.step.compute(plan.hoisted, env), strict=True))
-        self.turned = {}
-        for eqn in plan.turned:
-            (weight,) = self.step.compute([v for v in eqn.invars if not self.step.varies(v)], env)
-            self.turned[eqn] = turn(self.step, eqn, weight)
+        self.packed, self.turned = {}, {}
+        for eqn in (*plan.packed, *plan.turned):
+            side = weight_side(self.step, eqn)
+            (weight,) = self.step.compute([eqn.invars[side]], env)
+            if eqn in plan.packed:
+                self.packed[eqn] = pack(eqn, side, weight)
+            else:
+                self.turned[eqn] = turn(self.step, eqn, weight)
 
     def run(self, start: Any, size: int, state: State) -> State:
         """Advances `state` over the steps at positions `start` to `start + size`."""
@@ -94,6 +99,9 @@ class _Blocks:
         return jax.vmap(lambda *args: bind(eqn, args), axes)(*args)
 
     def _for_one_step(self, pieces: Pieces, eqn: JaxprEqn, args: Sequence[Any]) -> list[Any]:
+        if eqn in self.packed:
+            side = weight_side(self.step, eqn)
+            return packed_product(eqn, side, args[1 - side], self.packed[eqn])
         if eqn in self.turned:
             return turned_product(self.step, eqn, args, self.turned[eqn])
         return pieces.cut(eqn) if pieces.can_cut(eqn) else bind(eqn, args)

@@ -1,16 +1,18 @@
 """Put the analyses of a step together into a plan for running it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from jax.extend.core import JaxprEqn, Var
 
-from gradkit._jaxpr import Loop, inline, nbytes, variables
+from gradkit._jaxpr import LOOPS, Loop, inline, nbytes, variables
 from gradkit.recurrence._split import _cost
+from gradkit.recurrence._split._packed import can_pack
 from gradkit.recurrence._split._stages import Cycles, Stage, make_stages
-from gradkit.recurrence._split._step import CHEAP, VIEWS, Step, aval_of, is_array
+from gradkit.recurrence._split._step import CHEAP, VIEWS, Step, aval_of, is_array, is_movable
 from gradkit.recurrence._split._sums import Sum, find_sums
-from gradkit.recurrence._split._weights import separate_products, turnable
+from gradkit.recurrence._split._weights import separate_products, turnable, weight_side
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,8 @@ class Plan:
         stages: The loops within a block. All other equations run once per block.
         sums: Carries that are updated once per block.
         hoisted: Values that are computed once, before the first block.
-        turned: Products in `stages` whose weight is laid out anew before the first block.
+        packed: Products in `stages` that run on the native kernel, on a packed copy of the weight.
+        turned: Others there that run on a transposed copy.
         block: Steps per block.
     """
 
@@ -30,18 +33,33 @@ class Plan:
     stages: list[Stage]
     sums: list[Sum]
     hoisted: list[Var]
+    packed: list[JaxprEqn]
     turned: list[JaxprEqn]
     block: int
 
 
-def make_plan(loop: Loop, platform: str | None, spare: int) -> Plan | None:
-    """Plans the split, or returns None where an ordinary scan would do as well."""
+@dataclass(frozen=True)
+class Decision:
+    """A plan, or else the `reason` why an ordinary scan would do as well.
+
+    Attributes:
+        stays: For each product in the step, why it would stay in a loop. None if nothing holds it.
+    """
+
+    plan: Plan | None
+    reason: str = ""
+    stays: dict[JaxprEqn, str | None] = field(default_factory=dict)
+
+
+def decide(loop: Loop, model: _cost.Platform, spare: int | None) -> Decision:
+    """Plans the split."""
+    if spare is None:
+        return Decision(None, "split is False")
     if not isinstance(loop.length, int) or loop.length < 2:
-        return None
-    model = _cost.CPU if platform == "cpu" else _cost.ACCELERATOR
+        return Decision(None, "it has fewer than two steps, or a symbolic number")
     step = Step(loop, inline(loop.body, keep_rules=False))
     if not all(map(_has_plain_type, [*step.inputs, *(v for e in step.eqns for v in e.outvars)])):
-        return None
+        return Decision(None, "it has references or explicitly sharded arrays")
     # Pruning may have dropped stored values since `spare` was set.
     stored = loop.length * nbytes([*step.xs, *step.ys])
     budget = _cost.ALLOWANCE + min(spare, stored * 3 // 2)
@@ -61,24 +79,65 @@ def make_plan(loop: Loop, platform: str | None, spare: int) -> Plan | None:
     products.update((eqn, _cost.summed_product(eqn)) for total in sums for eqn in total.merged)
     moved = {eqn: product for eqn, product in products.items() if product and model.gains(product)}
     stages = make_stages(step, cycles, moved, summed)
+    stays = {
+        eqn: _why_it_stays(eqn, products, heavy, model)
+        for eqn in step.eqns
+        if (eqn in products or eqn in cycles.group) and _is_notable(eqn)
+    }
 
     hoisted = step.sources(step.outputs, step.fixed, also=step.effects)
     copies = sorted(nbytes([var]) for var in hoisted if step.producer(var))
     budget -= sum(copies[:-1])  # an ordinary scan holds one at a time
-    turned = []
-    for eqn in (eqn for stage in stages for eqn in stage.eqns):
-        if (weight := turnable(step, eqn, model)) and 2 * nbytes([weight]) <= budget:
-            turned.append(eqn)
-            budget -= nbytes([weight])
-    if not moved and not turned:
-        return None
+    packed, turned, budget = _rearranged(step, stages, model, budget)
+    if not (moved or packed or turned):
+        return Decision(None, "nothing in it gains from moving", stays)
 
     wanted = max((model.full_rows // product.rows for product in moved.values()), default=2)
     affordable = budget // max(_bytes_per_step(step, stages, summed), 1)
-    if not spare and affordable < _cost.LEAST_BLOCK:
-        return None
     block = _cost.divisor_near(loop.length, wanted, affordable)
-    return Plan(loop, step, stages, sums, hoisted, turned, block) if block > 1 else None
+    if block < 2 or (not spare and affordable < _cost.LEAST_BLOCK):
+        return Decision(None, "a block of its steps would take too much memory", stays)
+    return Decision(Plan(loop, step, stages, sums, hoisted, packed, turned, block), "", stays)
+
+
+def _rearranged(
+    step: Step, stages: Sequence[Stage], model: _cost.Platform, budget: int
+) -> tuple[list[JaxprEqn], list[JaxprEqn], int]:
+    """The products in loops whose weights to pack, those to turn, and the bytes that are left."""
+    packed, turned = [], []
+    for eqn in (eqn for stage in stages for eqn in stage.eqns):
+        product = _cost.weight_product(step, eqn)
+        if product is None or 2 * (size := nbytes([eqn.invars[weight_side(step, eqn)]])) > budget:
+            continue
+        if model.packs(product) and can_pack(eqn):
+            packed.append(eqn)
+        elif turnable(step, eqn, model):
+            turned.append(eqn)
+        else:
+            continue
+        budget -= size
+    return packed, turned, budget
+
+
+def _is_notable(eqn: JaxprEqn) -> bool:
+    name = eqn.primitive.name
+    return (
+        name in ("dot_general", "conv_general_dilated")
+        or bool(eqn.effects)
+        or name in (*LOOPS, "cond")
+    )
+
+
+def _why_it_stays(
+    eqn: JaxprEqn, free: dict[JaxprEqn, Any], heavy: set[Var], model: _cost.Platform
+) -> str | None:
+    if eqn in free:
+        return model.objection(free[eqn]) if free[eqn] else "neither operand is a weight"
+    if not is_movable(eqn):
+        return "gradkit does not move this kind of operation"
+    if heavy.intersection(variables([*eqn.invars, *eqn.outvars])):
+        return "what it reads or makes is too large to stack"
+    return "each step needs the one before"
 
 
 def _has_plain_type(var: Var) -> bool:

@@ -6,7 +6,8 @@ the program is lowered. Splitting therefore has to get values right, never deriv
 and a pass may rewrite the `jaxpr` parameter as it would that of a scan.
 
 One parameter is added. `spare` is how many bytes splitting may use beyond its fixed
-allowance, which differentiation raises in proportion to what it stores anyway.
+allowance, which differentiation raises in proportion to what it stores anyway. None
+turns splitting off.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -20,9 +21,21 @@ from jax.extend.core.primitives import scan_p
 from jax.interpreters import ad, batching, mlir
 from jax.interpreters import partial_eval as pe
 
-from gradkit._jaxpr import Apply, Loop, bind, evaluate, merge, select, trace, tree_like
+from gradkit import _native
+from gradkit._jaxpr import (
+    Apply,
+    Loop,
+    bind,
+    evaluate,
+    is_partitioned,
+    merge,
+    select,
+    trace,
+    tree_like,
+)
+from gradkit.recurrence._split._cost import model_of
 from gradkit.recurrence._split._emit import run_split
-from gradkit.recurrence._split._plan import make_plan
+from gradkit.recurrence._split._plan import decide
 from gradkit.recurrence._split._residuals import split_known
 from gradkit.recurrence._split._step import is_array
 from gradkit.recurrence._split._transpose import transposed
@@ -38,22 +51,28 @@ loop_p.multiple_results = True
 
 
 def loop(
-    step: Callable[..., Any], init: Any, xs: Any, length: int | None, reverse: bool, unroll: int
+    step: Callable[..., Any],
+    init: Any,
+    xs: Any,
+    length: int | None,
+    reverse: bool,
+    unroll: int,
+    split: bool,
 ) -> tuple[Any, Any]:
     """`lax.scan`, with this primitive in place of JAX's."""
     run = partial(jax.lax.scan, step, init, xs, length, reverse, unroll)
     if jax.config.values["jax_disable_jit"]:
         return run()
     program, shapes = jax.make_jaxpr(run, return_shape=True)()
-    return tree_like(shapes, evaluate(program, [], with_splitting()))
+    return tree_like(shapes, evaluate(program, [], with_splitting(0 if split else None)))
 
 
-def with_splitting(spare: int = 0, apply: Apply = bind) -> Apply:
+def with_splitting(spare: int | None = 0, apply: Apply = bind) -> Apply:
     """An `apply` for `evaluate` that swaps each scan for this primitive."""
     return lambda eqn, args: apply(_to_loop(eqn, spare), args)
 
 
-def _to_loop(eqn: JaxprEqn, spare: int) -> JaxprEqn:
+def _to_loop(eqn: JaxprEqn, spare: int | None) -> JaxprEqn:
     if eqn.primitive is not scan_p or not all(map(is_array, eqn.invars)):
         return eqn
     # checkify and references are rewritten away by passes that know only JAX's own scan.
@@ -88,21 +107,29 @@ def _aval(value: Any) -> Any:
     return jax.typeof(value)
 
 
-def _run(*args: Any, platform: str | None, spare: int, **params: Any) -> Sequence[Any]:
-    plan = make_plan(Loop.of(params), platform, spare)
-    return scan_p.bind(*args, **params) if plan is None else run_split(plan, args)
+def _lower(ctx: Any, *args: Any, platform: str | None, spare: int | None, **params: Any) -> Any:
+    # XLA cannot shard a call to a kernel, and would gather the batch for it.
+    native = platform == "cpu" and not is_partitioned(ctx) and _native.can_lower(ctx)
+    plan = decide(Loop.of(params), model_of(platform, native), spare).plan
+
+    def run(*args: Any) -> Sequence[Any]:
+        return scan_p.bind(*args, **params) if plan is None else run_split(plan, args)
+
+    return mlir.lower_fun(run)(ctx, *args)
 
 
 @partial(jax.jit, static_argnums=0)
 def _run_compiled(params: tuple[tuple[str, Any], ...], *args: Any) -> Sequence[Any]:
-    return _run(*args, platform=jax.default_backend(), **dict(params))
+    return loop_p.bind(*args, **dict(params))
 
 
-def _abstract_eval(*avals: Any, spare: int, **params: Any) -> Any:
+def _abstract_eval(*avals: Any, spare: int | None, **params: Any) -> Any:
     return scan_p.abstract_eval(*avals, **params)
 
 
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, spare: int, **params: Any) -> Any:
+def _jvp(
+    primals: Sequence[Any], tangents: Sequence[Any], *, spare: int | None, **params: Any
+) -> Any:
     moving = tuple(not isinstance(tangent, ad.Zero) for tangent in tangents)
     zeros = select(tangents, moving, False)
     args = [*primals, *select(tangents, moving)]
@@ -124,7 +151,7 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, spare: int, **param
     return outs[: len(moved)], merge(moved, outs[len(moved) :], zeros_out)
 
 
-def _partial_eval(staging: Any, *tracers: Any, spare: int, **params: Any) -> list[Any]:
+def _partial_eval(staging: Any, *tracers: Any, spare: int | None, **params: Any) -> list[Any]:
     unknown = tuple(not tracer.pval.is_known() for tracer in tracers)
     halves = _derive(
         params,
@@ -137,7 +164,7 @@ def _partial_eval(staging: Any, *tracers: Any, spare: int, **params: Any) -> lis
         out = staging.default_process_primitive(eqn.primitive, args, eqn.params)
         return out if eqn.primitive.multiple_results else [out]
 
-    spare = max(spare, halves.spare)
+    spare = None if spare is None else max(spare, halves.spare)
     known = [tracer.pval.get_known() for tracer in select(tracers, unknown, False)]
     outs = evaluate(halves.known, known, with_splitting(spare))
     count = halves.waits.count(False)
@@ -146,7 +173,9 @@ def _partial_eval(staging: Any, *tracers: Any, spare: int, **params: Any) -> lis
     return merge(halves.waits, staged, outs[:count])
 
 
-def _transpose(cotangents: Sequence[Any], *args: Any, spare: int, **params: Any) -> list[Any]:
+def _transpose(
+    cotangents: Sequence[Any], *args: Any, spare: int | None, **params: Any
+) -> list[Any]:
     linear = tuple(map(ad.is_undefined_primal, args))
     nonzero = tuple(not isinstance(cotangent, ad.Zero) for cotangent in cotangents)
     given = [*select(args, linear, False), *select(cotangents, nonzero)]
@@ -160,7 +189,7 @@ def _transpose(cotangents: Sequence[Any], *args: Any, spare: int, **params: Any)
 
 
 def _batch(
-    axis: Any, args: Sequence[Any], dims: Sequence[Any], *, spare: int, **params: Any
+    axis: Any, args: Sequence[Any], dims: Sequence[Any], *, spare: int | None, **params: Any
 ) -> Any:
     out_dims: list[Any] = []
 
@@ -200,4 +229,4 @@ pe.custom_partial_eval_rules[loop_p] = _partial_eval
 pe.partial_eval_jaxpr_custom_rules[loop_p] = _split_for_checkpoint
 pe.dce_rules[loop_p] = _prune
 for _platform in ("cpu", None):
-    mlir.register_lowering(loop_p, mlir.lower_fun(partial(_run, platform=_platform)), _platform)
+    mlir.register_lowering(loop_p, partial(_lower, platform=_platform), _platform)

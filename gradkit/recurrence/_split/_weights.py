@@ -14,7 +14,8 @@ from gradkit.recurrence._split._stages import Cycles
 from gradkit.recurrence._split._step import Step, aval_of
 
 
-def _weight_side(step: Step, eqn: JaxprEqn) -> int:
+def weight_side(step: Step, eqn: JaxprEqn) -> int:
+    """Which operand of a product is the same at every step."""
     return int(step.varies(eqn.invars[0]))
 
 
@@ -23,7 +24,7 @@ def turnable(step: Step, eqn: JaxprEqn, model: Platform) -> Atom | None:
     product = weight_product(step, eqn)
     if not (model.turns_weights and product and model.gains(product) and product.rows > 1):
         return None
-    side = _weight_side(step, eqn)
+    side = weight_side(step, eqn)
     weight = eqn.invars[side]
     contracted, (batch, _) = eqn.params["dimension_numbers"]
     if batch or aval_of(weight).ndim != 2 or len(contracted[side]) != 1:
@@ -35,13 +36,13 @@ def turnable(step: Step, eqn: JaxprEqn, model: Platform) -> Atom | None:
 
 def turn(step: Step, eqn: JaxprEqn, weight: Any) -> Any:
     """Lays out the weight of a `turnable` product with its contracted axis first."""
-    (axis,) = eqn.params["dimension_numbers"][0][_weight_side(step, eqn)]
+    (axis,) = eqn.params["dimension_numbers"][0][weight_side(step, eqn)]
     return lax.optimization_barrier(weight.T if axis else weight)
 
 
 def turned_product(step: Step, eqn: JaxprEqn, args: Sequence[Any], weight: Any) -> list[Any]:
     """The result of a `turnable` product, given its weight from `turn`."""
-    side = _weight_side(step, eqn)
+    side = weight_side(step, eqn)
     contracted = eqn.params["dimension_numbers"][0][1 - side]
     precision = eqn.params["precision"]
     params = eqn.params | {
@@ -65,7 +66,7 @@ def separate_products(loop: Loop, step: Step, model: Platform, budget: int) -> S
         product = weight_product(step, eqn)
         if not (product and model.gains(product) and cycles.needs_loop(eqn)):
             continue
-        size = nbytes([eqn.invars[_weight_side(step, eqn)]])
+        size = nbytes([eqn.invars[weight_side(step, eqn)]])
         if size > budget:
             continue
         if join := _join_before(step, cycles, eqn):
@@ -95,7 +96,7 @@ def separate_products(loop: Loop, step: Step, model: Platform, budget: int) -> S
 
 def _join_before(step: Step, cycles: Cycles, product: JaxprEqn) -> JaxprEqn | None:
     """A concatenation along the contracted axis, of which some part is off the product's cycle."""
-    side = 1 - _weight_side(step, product)
+    side = 1 - weight_side(step, product)
     join = step.producer(product.invars[side])
     if join is None or join.primitive.name != "concatenate":
         return None
@@ -115,7 +116,7 @@ def _split_after(step: Step, cycles: Cycles, product: JaxprEqn) -> JaxprEqn | No
         or _free_axis(step, product) is None
     ):
         return None
-    if readers[0].params["axis"] != (aval_of(out).ndim - 1) * _weight_side(step, product):
+    if readers[0].params["axis"] != (aval_of(out).ndim - 1) * weight_side(step, product):
         return None
     for piece in readers[0].outvars:
         users = [*step.readers[piece], *(i for i, v in enumerate(step.next_carry) if v is piece)]
@@ -126,7 +127,7 @@ def _split_after(step: Step, cycles: Cycles, product: JaxprEqn) -> JaxprEqn | No
 
 def _free_axis(step: Step, product: JaxprEqn) -> int | None:
     """The weight's one axis that is not contracted, in a product without batch axes."""
-    side = _weight_side(step, product)
+    side = weight_side(step, product)
     contracted, (batch, _) = product.params["dimension_numbers"]
     free = set(range(aval_of(product.invars[side]).ndim)) - set(contracted[side])
     return free.pop() if len(free) == 1 and not batch else None
@@ -141,7 +142,7 @@ def _with_pieces(
     sizes: Sequence[int],
 ) -> list[Any]:
     """The product of each part with its own piece of the weight."""
-    order = 1 if _weight_side(step, product) else -1
+    order = 1 if weight_side(step, product) else -1
     pieces = [
         lax.slice_in_dim(weight, a, b, axis=axis) for a, b in pairwise([0, *accumulate(sizes)])
     ]
@@ -151,7 +152,7 @@ def _with_pieces(
 def _sum_of_parts(
     step: Step, product: JaxprEqn, args: Sequence[Any], parts: list[Any]
 ) -> list[Any]:
-    side = _weight_side(step, product)
+    side = weight_side(step, product)
     contracted = product.params["dimension_numbers"][0]
     sizes = [part.shape[contracted[1 - side][0]] for part in parts]
     first, *rest = _with_pieces(step, product, args[side], contracted[side][0], parts, sizes)
@@ -159,6 +160,6 @@ def _sum_of_parts(
 
 
 def _one_per_piece(step: Step, product: JaxprEqn, args: list[Any], split: JaxprEqn) -> list[Any]:
-    side, sizes = _weight_side(step, product), [int(size) for size in split.params["sizes"]]
+    side, sizes = weight_side(step, product), [int(size) for size in split.params["sizes"]]
     parts = [args[1 - side]] * len(sizes)
     return _with_pieces(step, product, args[side], _free_axis(step, product), parts, sizes)
