@@ -1,24 +1,32 @@
-// The product of a few rows with a weight that is packed once and used many times.
+// The float32 matrix products of a split loop.
 //
-// A packed weight has the shape (panels, depth, 16): each panel holds 16 columns, row after row.
+// Each entry is summed in an order that does not depend on the number of threads.
 
 #include <algorithm>
 #include <cstdint>
 
 #include "parallel.h"
-#include "simd.h"
+#include "tiles.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace gradkit {
 namespace {
 
 namespace ffi = xla::ffi;
+using Input = ffi::BufferR2<ffi::F32>;
+using Output = ffi::ResultBufferR2<ffi::F32>;
 
-constexpr int kPanel = 16;
 // Multiplications that repay handing a task to another thread.
 constexpr int64_t kTaskWork = 1 << 18;
 
-// out[:, panels from `begin` to `end`] = x @ weight
+// Where part `i` of `parts` begins, when `size` is cut at multiples of `unit`.
+int64_t Cut(int64_t size, int64_t unit, int64_t i, int64_t parts) {
+  return std::min(size, CeilDiv(size, unit) * i / parts * unit);
+}
+
+ffi::Error Mismatch() { return ffi::Error::InvalidArgument("gradkit: the shapes do not agree"); }
+
+// A few rows times the columns from `begin` to `end` of a weight that is already packed.
 struct ThinProduct {
   const float *x, *weight;
   float* out;
@@ -26,99 +34,176 @@ struct ThinProduct {
 
   template <int kBytes>
   GRADKIT_INLINE void Run() const {
-    const ThinProduct self = *this;  // a copy, which no store can alias
-    // As many rows at once as leave registers for a row of the panel.
-    constexpr int kMostRows = kBytes == 64 ? 12 : kBytes == 32 ? 6 : 2;
-    int64_t panel = begin;
+    int64_t j = begin;
     // Few rows give too few independent sums to keep the processor busy, so take several panels.
-    if (kBytes > 16 && rows == 1) panel = self.Wide<kBytes, 1, 4>(panel);
-    if (kBytes > 16 && rows == 2) panel = self.Wide<kBytes, 2, 2>(panel);
-    if (kBytes > 16 && rows == 3) panel = self.Wide<kBytes, 3, 2>(panel);
-    const int64_t tiles = (rows + kMostRows - 1) / kMostRows;
-    for (; panel < end; ++panel) {
-      for (int64_t tile = 0; tile < tiles; ++tile) {
-        const int64_t first = rows * tile / tiles, count = rows * (tile + 1) / tiles - first;
+    if (kBytes > 16 && rows == 1) j = Wide<kBytes, 1, 4>();
+    if (kBytes > 16 && rows == 2) j = Wide<kBytes, 2, 2>();
+    if (kBytes > 16 && rows == 3) j = Wide<kBytes, 3, 2>();
+    const int64_t tiles = CeilDiv(rows, MostRows(kBytes));
+    for (; j < end; j += kPanel) {
+      for (int64_t i = 0; i < tiles; ++i) {
+        const int64_t first = Cut(rows, 1, i, tiles);
+        Tile tile = At(first, j);
         // The tiles share the work of fetching the next panel.
-        const float* ahead = weight + ((panel + 1) * depth + depth * tile / tiles) * kPanel;
-        self.TileOf<kBytes, kMostRows>(count, first, panel, ahead, (kPanel + tiles - 1) / tiles);
+        tile.ahead = tile.right + (depth + depth * i / tiles) * kPanel;
+        tile.ahead_stride = CeilDiv(kPanel, tiles);
+        tile.RunRows<kBytes, false>(Cut(rows, 1, i + 1, tiles) - first);
       }
     }
   }
 
   template <int kBytes, int kRows, int kPanels>
-  GRADKIT_INLINE int64_t Wide(int64_t panel) const {
-    for (; panel + kPanels <= end; panel += kPanels) {
-      Tile<kBytes, kRows, kPanels>(0, panel, nullptr, 0);
+  GRADKIT_INLINE int64_t Wide() const {
+    int64_t j = begin;
+    for (; j + kPanels * kPanel <= end; j += kPanels * kPanel) {
+      At(0, j).Run<kBytes, false, kRows, kPanels>();
     }
-    return panel;
+    return j;
   }
 
-  template <int kBytes, int kRows>
-  GRADKIT_INLINE void TileOf(int64_t count, int64_t first, int64_t panel, const float* ahead,
-                             int64_t stride) const {
-    if (count == kRows) return Tile<kBytes, kRows, 1>(first, panel, ahead, stride);
-    if constexpr (kRows > 1) TileOf<kBytes, kRows - 1>(count, first, panel, ahead, stride);
+  GRADKIT_INLINE Tile At(int64_t i, int64_t j) const {
+    return {x + i * depth, weight + j * depth, out + i * columns + j, depth, depth, columns,
+            end - j,       false,              nullptr,               0};
   }
+};
 
-  template <int kBytes, int kRows, int kPanels>
-  GRADKIT_INLINE void Tile(int64_t first, int64_t panel, const float* ahead, int64_t stride) const {
-    constexpr int kLanes = kBytes / sizeof(float), kEach = kPanel / kLanes;
-    constexpr int kVectors = kEach * kPanels;
-    using V = Vector<float, kLanes>;
-    const float *left = x + first * depth, *right = weight + panel * depth * kPanel;
-    V sums[kRows][kVectors] = {};
-#pragma GCC unroll 2
-    for (int64_t k = 0; k < depth; ++k) {
-      if constexpr (kPanels == 1) __builtin_prefetch(ahead + k * stride, 0, 2);
-      V w[kVectors];
-#pragma GCC unroll 16
-      for (int v = 0; v < kVectors; ++v) {
-        Load(w[v], right + (v / kEach * depth + k) * kPanel + v % kEach * kLanes);
-      }
-#pragma GCC unroll 16
-      for (int r = 0; r < kRows; ++r) {
-        const float factor = left[r * depth + k];
-#pragma GCC unroll 16
-        for (int v = 0; v < kVectors; ++v) sums[r][v] += factor * w[v];
+ffi::Error MultiplyThin(ffi::ThreadPool pool, Input x, ffi::BufferR3<ffi::F32> weight, Output out) {
+  const int64_t rows = x.dimensions()[0], depth = x.dimensions()[1], columns = out->dimensions()[1];
+  const auto packed = weight.dimensions();
+  if (packed[0] != CeilDiv(columns, kPanel) || packed[1] != depth || packed[2] != kPanel ||
+      out->dimensions()[0] != rows) {
+    return Mismatch();
+  }
+  // Reading the weight costs as much as a few rows.
+  const int64_t work = std::max<int64_t>(rows, 3) * depth * columns;
+  const int64_t unit = (rows < 4 ? 4 : 1) * kPanel;
+  const int64_t tasks = std::max<int64_t>(1, std::min(work / kTaskWork, CeilDiv(columns, unit)));
+  ParallelFor(pool, tasks, [&](int64_t i) {
+    RunVectorised(ThinProduct{x.typed_data(), weight.typed_data(), out->typed_data(), rows, depth,
+                              columns, Cut(columns, unit, i, tasks),
+                              Cut(columns, unit, i + 1, tasks)});
+  });
+  return ffi::Error::Success();
+}
+
+ffi::Error PackWeight(ffi::ThreadPool pool, Input weight, ffi::ResultBufferR3<ffi::F32> out,
+                      bool turned) {
+  const int64_t depth = weight.dimensions()[turned], columns = weight.dimensions()[!turned];
+  const auto packed = out->dimensions();
+  if (packed[0] != CeilDiv(columns, kPanel) || packed[1] != depth || packed[2] != kPanel) {
+    return Mismatch();
+  }
+  const Matrix from{weight.typed_data(), weight.dimensions()[1], turned};
+  constexpr int64_t kColumns = 4 * kPanel;
+  ParallelFor(pool, CeilDiv(columns, kColumns), [&](int64_t i) {
+    const int64_t j = i * kColumns;
+    Pack(from.From(0, j), depth, std::min(kColumns, columns - j), out->typed_data() + j * depth);
+  });
+  return ffi::Error::Success();
+}
+
+// A part of any product. It packs a piece of `right` at a time, which stays in the core's cache.
+struct BlockProduct {
+  static constexpr int64_t kDepth = 256, kColumns = 128, kRows = 48;
+
+  Matrix left, right;
+  float* out;
+  int64_t rows, depth, columns, out_stride;
+  bool add;
+
+  template <int kBytes>
+  GRADKIT_INLINE void Run() const {
+    alignas(64) float packed[kDepth * kColumns], strip[kDepth * kRows];
+    const int64_t pieces = CeilDiv(depth, kDepth), strips = CeilDiv(rows, kRows);
+    for (int64_t piece = 0; piece < pieces; ++piece) {
+      const int64_t k = Cut(depth, 4, piece, pieces), size = Cut(depth, 4, piece + 1, pieces) - k;
+      Pack(right.From(k, 0), size, columns, packed);
+      for (int64_t s = 0; s < strips; ++s) {
+        const int64_t first = s * kRows, count = std::min(kRows, rows - first);
+        Tile tile{left.From(first, k).data, packed, out + first * out_stride, left.stride, size,
+                  out_stride, columns, add || piece > 0, nullptr, 0};
+        if (!left.turned) {
+          Strip<kBytes, false>(tile, count);
+          continue;
+        }
+        // Rows that lie a power of two apart would push each other out of the cache.
+        for (int64_t i = 0; i < size; ++i) {
+          const float* from = tile.left + i * left.stride;
+          for (int64_t r = 0; r < kRows; r += 16) __builtin_prefetch(from + 6 * left.stride + r);
+          if (count == kRows) {
+            std::memcpy(strip + i * kRows, from, sizeof(float) * kRows);
+          } else {
+            std::copy_n(from, count, strip + i * kRows);
+          }
+        }
+        tile.left = strip, tile.left_stride = kRows;
+        Strip<kBytes, true>(tile, count);
       }
     }
-    const int64_t width = std::min<int64_t>(kPanels * kPanel, columns - panel * kPanel);
-#pragma GCC unroll 16
-    for (int r = 0; r < kRows; ++r) {
-      float *to = out + (first + r) * columns + panel * kPanel, spare[kPanels * kPanel];
-      float* whole = width == kPanels * kPanel ? to : spare;
-#pragma GCC unroll 16
-      for (int v = 0; v < kVectors; ++v) Store(V(sums[r][v]), whole + v * kLanes);
-      if (whole == spare) std::copy_n(spare, width, to);
+  }
+
+  template <int kBytes, bool kTurned>
+  static GRADKIT_INLINE void Strip(const Tile& whole, int64_t rows) {
+    const int64_t tiles = CeilDiv(rows, MostRows(kBytes));
+    for (int64_t i = 0; i < tiles; ++i) {
+      const int64_t first = Cut(rows, 1, i, tiles), count = Cut(rows, 1, i + 1, tiles) - first;
+      for (int64_t j = 0; j < whole.columns; j += kPanel) {
+        Tile tile = whole;
+        tile.left += kTurned ? first : first * whole.left_stride;
+        tile.right += j * whole.depth, tile.out += first * whole.out_stride + j, tile.columns -= j;
+        // Each panel's turn fetches one row of the next tile.
+        tile.ahead = tile.left + (count + j / kPanel) * whole.left_stride, tile.ahead_stride = 1;
+        tile.RunRows<kBytes, kTurned>(count);
+      }
     }
   }
 };
 
-ffi::Error MultiplyThin(ffi::ThreadPool pool, ffi::BufferR2<ffi::F32> x,
-                        ffi::BufferR3<ffi::F32> weight, ffi::ResultBufferR2<ffi::F32> out) {
-  const int64_t rows = x.dimensions()[0], depth = x.dimensions()[1];
-  const int64_t panels = weight.dimensions()[0], columns = out->dimensions()[1];
-  if (weight.dimensions()[1] != depth || weight.dimensions()[2] != kPanel ||
-      out->dimensions()[0] != rows || panels != (columns + kPanel - 1) / kPanel) {
-    return ffi::Error::InvalidArgument("gradkit: the thin product's shapes do not agree");
+// out = start + left @ right. `start` is empty, or is the same memory as `out`.
+ffi::Error MultiplyBlock(ffi::ThreadPool pool, Input left, Input right, Input start, Output out,
+                         bool left_turned, bool right_turned) {
+  const int64_t rows = left.dimensions()[left_turned], depth = left.dimensions()[!left_turned];
+  const int64_t columns = right.dimensions()[!right_turned];
+  const bool add = start.element_count() > 0;
+  if (right.dimensions()[right_turned] != depth || depth == 0 || out->dimensions()[0] != rows ||
+      out->dimensions()[1] != columns || (add && start.typed_data() != out->typed_data())) {
+    return Mismatch();
   }
-  // Reading the weight costs as much as a few rows.
-  const int64_t work = std::max<int64_t>(rows, 3) * depth * panels * kPanel;
-  const int64_t group = rows < 4 ? 4 : 1, groups = (panels + group - 1) / group;
-  const int64_t tasks = std::max<int64_t>(1, std::min(work / kTaskWork, groups));
-  ParallelFor(pool, tasks, [&](int64_t task) {
-    const int64_t begin = groups * task / tasks * group, end = groups * (task + 1) / tasks * group;
-    RunVectorised(ThinProduct{x.typed_data(), weight.typed_data(), out->typed_data(), rows, depth,
-                              columns, begin, std::min(end, panels)});
+  if (rows == 0 || columns == 0) return ffi::Error::Success();
+  const Matrix a{left.typed_data(), left.dimensions()[1], left_turned};
+  const Matrix b{right.typed_data(), right.dimensions()[1], right_turned};
+  // Cutting the rows repeats the packing, so do that only to give each thread a few tasks.
+  const int64_t across = CeilDiv(columns, BlockProduct::kColumns);
+  const int64_t down = std::max<int64_t>(1, std::min(CeilDiv(4 * pool.num_threads(), across),
+                                                     rows / (2 * BlockProduct::kRows)));
+  ParallelFor(pool, across * down, [&](int64_t task) {
+    const int64_t p = task / across, q = task % across;
+    const int64_t i = Cut(rows, 12, p, down), j = Cut(columns, kPanel, q, across);
+    RunVectorised(BlockProduct{a.From(i, 0), b.From(0, j), out->typed_data() + i * columns + j,
+                               Cut(rows, 12, p + 1, down) - i, depth,
+                               Cut(columns, kPanel, q + 1, across) - j, columns, add});
   });
   return ffi::Error::Success();
 }
 
 }  // namespace
 
+GRADKIT_EXPORT XLA_FFI_Error* gradkit_pack(XLA_FFI_CallFrame* frame) {
+  static auto* handler = ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Input>()
+      .Ret<ffi::BufferR3<ffi::F32>>().Attr<bool>("turned").To(PackWeight).release();
+  return handler->Call(frame);
+}
+
 GRADKIT_EXPORT XLA_FFI_Error* gradkit_thin_product(XLA_FFI_CallFrame* frame) {
-  static auto* handler = ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<ffi::BufferR2<ffi::F32>>()
-      .Arg<ffi::BufferR3<ffi::F32>>().Ret<ffi::BufferR2<ffi::F32>>().To(MultiplyThin).release();
+  static auto* handler = ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Input>()
+      .Arg<ffi::BufferR3<ffi::F32>>().Ret<Input>().To(MultiplyThin).release();
+  return handler->Call(frame);
+}
+
+GRADKIT_EXPORT XLA_FFI_Error* gradkit_block_product(XLA_FFI_CallFrame* frame) {
+  static auto* handler = ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Input>().Arg<Input>()
+      .Arg<Input>().Ret<Input>().Attr<bool>("left_turned").Attr<bool>("right_turned")
+      .To(MultiplyBlock).release();
   return handler->Call(frame);
 }
 

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 
 _INTERFACE = 2  # as in native/version.cc
-_HANDLERS = ("gradkit_sort", "gradkit_sweep", "gradkit_thin_product")
+_HANDLERS = ("block_product", "pack", "sort", "sweep", "thin_product")
 _FILE = "libkernels.so"
 
 
@@ -50,7 +50,7 @@ def _register() -> str | None:
         # A handler that XLA refuses raises here once the backend runs. Before, it would keep the
         # backend from starting.
         jax.local_devices(backend="cpu")
-        for name in _HANDLERS:
+        for name in (f"gradkit_{handler}" for handler in _HANDLERS):
             jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)), "cpu")
     except (_UnusableError, OSError, RuntimeError) as error:
         return str(error)

@@ -37,14 +37,16 @@ class Platform:
         full_rows: Rows at which a product runs at the machine's full rate.
         turns_weights: Whether products in a loop want the contracted axis first.
         stacking_cost: What stacking an entry costs, in passes over an entry of a weight.
-        packs_weights: Whether the native kernel can run the products that stay in a loop.
+        has_kernels: Whether products can run on the native kernels.
+        least_side: The shortest side of a product that is faster on those.
     """
 
     least_weight: int
     full_rows: int
     turns_weights: bool
     stacking_cost: float = 0
-    packs_weights: bool = False
+    has_kernels: bool = False
+    least_side: int = 1
 
     def gains(self, product: Product) -> bool:
         """Whether `product` is faster for many steps at once."""
@@ -59,22 +61,26 @@ class Platform:
         return None
 
     def packs(self, product: Product) -> bool:
-        """Whether `product` is faster on the native kernel than on XLA's."""
+        """Whether a `product` that stays in a loop is faster on the native kernel than on XLA's."""
         return (
-            self.packs_weights
-            and self.least_weight <= product.weight
+            self.has_kernels
+            and product.weight >= self.least_weight
             and product.rows <= self.full_rows
         )
 
+    def suits_kernel(self, rows: int, depth: int, columns: int) -> bool:
+        """Whether a product for a block of steps is. A narrow one would not repay the packing."""
+        return self.has_kernels and min(rows, depth, columns) >= self.least_side
 
-CPU = Platform(least_weight=2048, full_rows=512, turns_weights=True, stacking_cost=3)
+
+CPU = Platform(least_weight=2048, full_rows=512, turns_weights=True, stacking_cost=3, least_side=48)
 # Here each product costs a kernel launch however small it is, and large ones need more rows.
 ACCELERATOR = Platform(least_weight=1, full_rows=8192, turns_weights=False)
 
 
 def model_of(platform: str | None, native: bool) -> Platform:
     """The cost model for a platform, on which the native kernels may be usable."""
-    return replace(CPU, packs_weights=native) if platform == "cpu" else ACCELERATOR
+    return replace(CPU, has_kernels=native) if platform == "cpu" else ACCELERATOR
 
 
 def weight_product(step: Step, eqn: JaxprEqn) -> Product | None:

@@ -5,12 +5,14 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 from jax.interpreters import ad
 
 from gradkit._jaxpr import Atom, bind
-from gradkit.recurrence._split._packed import pack, packed_product
+from gradkit.recurrence._split import _kernels
+from gradkit.recurrence._split._kernels import Operand
 from gradkit.recurrence._split._pieces import Pieces
 from gradkit.recurrence._split._plan import Plan
 from gradkit.recurrence._split._stages import Stage
@@ -54,11 +56,10 @@ class _Blocks:
         self.fixed = dict(zip(plan.hoisted, self.step.compute(plan.hoisted, env), strict=True))
         self.packed, self.turned = {}, {}
         for eqn in (*plan.packed, *plan.turned):
-            side = weight_side(self.step, eqn)
-            (weight,) = self.step.compute([eqn.invars[side]], env)
             if eqn in plan.packed:
-                self.packed[eqn] = pack(eqn, side, weight)
+                self.packed[eqn] = _kernels.pack(self._weight(eqn, env))
             else:
+                (weight,) = self.step.compute([eqn.invars[weight_side(self.step, eqn)]], env)
                 self.turned[eqn] = turn(self.step, eqn, weight)
 
     def run(self, start: Any, size: int, state: State) -> State:
@@ -89,19 +90,43 @@ class _Blocks:
                 rows = value(y) if self.step.varies(y) else lax.broadcast(value(y), (size,))
                 ys[index] = _put_rows(ys[index], rows, start)
         for total in self.plan.sums:
-            carry[total.index] = BlockSum(self.step, total, size, value).add_to(carry[total.index])
+            block = BlockSum(self.step, total, size, value, self.plan.model)
+            carry[total.index] = block.add_to(carry[total.index])
         return carry, ys
 
     def _for_all_steps(self, eqn: JaxprEqn, args: Sequence[Any]) -> list[Any]:
         axes = [0 if self.step.varies(atom) else None for atom in eqn.invars]
         if 0 not in axes:
             return bind(eqn, args)
+        if None in axes and _kernels.accepts(eqn):
+            side = axes.index(None)
+            x = Operand(args[1 - side], [axis + 1 for axis in _summed(eqn, 1 - side)])
+            weight = self._weight(eqn, dict(self.fixed))
+            if _kernels.suits(self.plan.model, x, weight):
+                out = _kernels.block_product(x, weight)
+                return [out if side else _swapped(out, 1, len(weight.free))]
         return jax.vmap(lambda *args: bind(eqn, args), axes)(*args)
+
+    def _weight(self, eqn: JaxprEqn, env: dict[Var, Any]) -> Operand:
+        """The weight of a product. The kernels read a transposed matrix where it lies."""
+        side = weight_side(self.step, eqn)
+        atom, summed = eqn.invars[side], _summed(eqn, side)
+        maker = self.step.producer(atom)
+        if (
+            maker
+            and maker.primitive.name == "transpose"
+            and maker.params["permutation"] == (1, 0)
+            and len(summed) == 1
+        ):
+            atom, summed = maker.invars[0], [1 - summed[0]]
+        return Operand(jnp.asarray(self.step.compute([atom], env)[0]), summed)
 
     def _for_one_step(self, pieces: Pieces, eqn: JaxprEqn, args: Sequence[Any]) -> list[Any]:
         if eqn in self.packed:
             side = weight_side(self.step, eqn)
-            return packed_product(eqn, side, args[1 - side], self.packed[eqn])
+            x, weight = (Operand(args[i], _summed(eqn, i)) for i in (1 - side, side))
+            out = _kernels.thin_product(x, self.packed[eqn], weight.free)
+            return [out if side else _swapped(out, 0, len(weight.free))]
         if eqn in self.turned:
             return turned_product(self.step, eqn, args, self.turned[eqn])
         return pieces.cut(eqn) if pieces.can_cut(eqn) else bind(eqn, args)
@@ -132,6 +157,15 @@ class _Blocks:
 
         stacks = [_empty_stack(var, size) for var in stage.writes]
         return lax.fori_loop(0, size, body, (*state, stacks), unroll=min(loop.unroll, size))
+
+
+def _summed(product: JaxprEqn, side: int) -> Sequence[int]:
+    return product.params["dimension_numbers"][0][side]
+
+
+def _swapped(out: Any, first: int, count: int) -> Any:
+    """Moves a weight's free axes from the end to `first`, where a weight on the left has them."""
+    return jnp.moveaxis(out, range(out.ndim - count, out.ndim), range(first, first + count))
 
 
 def _empty_stack(atom: Atom, length: int) -> Any:

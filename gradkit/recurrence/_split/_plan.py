@@ -7,8 +7,7 @@ from typing import Any
 from jax.extend.core import JaxprEqn, Var
 
 from gradkit._jaxpr import LOOPS, Loop, inline, nbytes, variables
-from gradkit.recurrence._split import _cost
-from gradkit.recurrence._split._packed import can_pack
+from gradkit.recurrence._split import _cost, _kernels
 from gradkit.recurrence._split._stages import Cycles, Stage, make_stages
 from gradkit.recurrence._split._step import CHEAP, VIEWS, Step, aval_of, is_array, is_movable
 from gradkit.recurrence._split._sums import Sum, find_sums
@@ -28,6 +27,7 @@ class Plan:
         block: Steps per block.
     """
 
+    model: _cost.Platform
     loop: Loop
     step: Step
     stages: list[Stage]
@@ -97,7 +97,9 @@ def decide(loop: Loop, model: _cost.Platform, spare: int | None) -> Decision:
     block = _cost.divisor_near(loop.length, wanted, affordable)
     if block < 2 or (not spare and affordable < _cost.LEAST_BLOCK):
         return Decision(None, "a block of its steps would take too much memory", stays)
-    return Decision(Plan(loop, step, stages, sums, hoisted, packed, turned, block), "", stays)
+    return Decision(
+        Plan(model, loop, step, stages, sums, hoisted, packed, turned, block), "", stays
+    )
 
 
 def _rearranged(
@@ -109,7 +111,7 @@ def _rearranged(
         product = _cost.weight_product(step, eqn)
         if product is None or 2 * (size := nbytes([eqn.invars[weight_side(step, eqn)]])) > budget:
             continue
-        if model.packs(product) and can_pack(eqn):
+        if model.packs(product) and _kernels.accepts(eqn):
             packed.append(eqn)
         elif turnable(step, eqn, model):
             turned.append(eqn)

@@ -15,6 +15,8 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
 from gradkit._jaxpr import Atom, bind, variables
+from gradkit.recurrence._split import _kernels
+from gradkit.recurrence._split._cost import Platform
 from gradkit.recurrence._split._step import Step, aval_of
 
 _ADDS = frozenset({"add", "add_any"})
@@ -156,9 +158,12 @@ def _wide(dtype: Any) -> Any:
 class BlockSum:
     """Adds the terms of `size` steps to a sum, in at least float32."""
 
-    def __init__(self, step: Step, total: Sum, size: int, value: Callable[[Atom], Any]) -> None:
+    def __init__(
+        self, step: Step, total: Sum, size: int, value: Callable[[Atom], Any], model: Platform
+    ) -> None:
         """`value` gives an atom's value, stacked over the steps if it varies."""
         self._step, self._sum, self._size, self._value = step, total, size, value
+        self._model = model
         self._totals: dict[Var, Any] = {}
 
     def add_to(self, start: Any) -> Any:
@@ -168,14 +173,21 @@ class BlockSum:
         return start
 
     def _add(self, start: Any, atom: Atom) -> Any:
-        """Scatters go straight into `start`, which spares a table of zeros."""
+        """Scatters and products go straight into `start`, which spares an array of its size."""
         eqn = self._step.producer(atom)
         if eqn is not None and aval_of(atom).shape == start.shape:
             name = eqn.primitive.name
             if eqn in self._sum.through and name in _ADDS:
                 return self._add(self._add(start, eqn.invars[0]), eqn.invars[1])
-            if eqn in self._sum.merged and name != "dot_general":
-                return self._scatter(eqn, start)
+            if eqn in self._sum.merged:
+                merge = self._product if name == "dot_general" else self._scatter
+                return merge(eqn, start)
+            if (
+                eqn in self._sum.through
+                and name == "transpose"
+                and (product := self._swapped_product(eqn))
+            ):
+                return self._product(product, start, swap=True)
         return start + self._total(atom)
 
     def _total(self, atom: Any) -> Any:
@@ -226,7 +238,7 @@ class BlockSum:
         )
         return eqn if tuple(transpose.params["permutation"]) == swapped else None
 
-    def _product(self, eqn: JaxprEqn, swap: bool = False) -> Any:
+    def _product(self, eqn: JaxprEqn, start: Any = None, swap: bool = False) -> Any:
         contracted, batch = eqn.params["dimension_numbers"]
         sides = (1, 0) if swap else (0, 1)
         dimensions: Any = (
@@ -235,14 +247,21 @@ class BlockSum:
         )
         precision = eqn.params["precision"]
         left, right = (self._value(eqn.invars[side]) for side in sides)
-        small_left = left.size <= right.size
-        return lax.dot_general(
-            self._scaled(left) if small_left else left,
-            right if small_left else self._scaled(right),
+        if left.size <= right.size:
+            left = self._scaled(left)
+        else:
+            right = self._scaled(right)
+        operands = list(map(_kernels.Operand, (left, right), dimensions[0]))
+        if _kernels.accepts(eqn) and _kernels.suits(self._model, *operands):
+            return _kernels.block_product(operands[0], operands[1], start)
+        product = lax.dot_general(
+            left,
+            right,
             dimensions,
             precision=precision[::-1] if swap and isinstance(precision, tuple) else precision,
             preferred_element_type=_wide(aval_of(eqn.outvars[0]).dtype),
         )
+        return product if start is None else start + product
 
     def _scatter(self, eqn: JaxprEqn, start: Any) -> Any:
         if eqn.primitive.name == "dynamic_update_slice":
