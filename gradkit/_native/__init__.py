@@ -30,12 +30,12 @@ def describe() -> str:
 def can_lower(ctx: Any) -> bool:
     """Whether a CPU lowering rule with this context may call the kernels."""
     # An exported program must run where gradkit is not installed.
-    return not ctx.module_context.lowering_parameters.for_export and usable()
+    return not ctx.module_context.lowering_parameters.for_export and not _obstacle()
 
 
-def usable() -> bool:
-    """Whether the kernels can run in this process."""
-    return not _obstacle()
+def has_wide_vectors() -> bool:
+    """Whether the kernels can run in this process, with AVX2 or better."""
+    return not _obstacle() and _library().gradkit_vector_bytes() >= 32
 
 
 def _obstacle() -> str | None:

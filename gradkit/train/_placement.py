@@ -111,6 +111,7 @@ class Placement:
                 for leaf in jax.tree.leaves(item)
             ]
 
+        prefix: Any
         given, prefix = jax.tree.flatten(self.batch_axis, is_leaf=lambda x: x is None)
         try:
             parts = prefix.flatten_up_to(batch)
@@ -152,5 +153,5 @@ class Placement:
         )
 
 
-def _within(axis: int | None, ndim: int) -> int | None:
+def _within(axis: Any, ndim: int) -> int | None:
     return axis % ndim if axis is not None and -ndim <= axis < ndim else None

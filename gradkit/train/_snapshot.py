@@ -116,7 +116,7 @@ def unpacked_aux(
         each = [shape for shape, steps in shapes[name] for _ in range(steps)]
         flat = arrays[name] if name in arrays else np.zeros(0, leaf.dtype)
         pieces = np.split(flat, np.cumsum([math.prod(shape) for shape in each])[:-1])
-        column = list(map(np.reshape, pieces, each))
+        column: list[Any] = list(map(np.reshape, pieces, each))
         if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
             impl = jax.random.key_impl(jnp.zeros((), leaf.dtype))
             column = [jax.random.wrap_key_data(x, impl=impl) for x in column]

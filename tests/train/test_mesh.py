@@ -88,7 +88,7 @@ def test_a_loss_that_is_written_for_the_mesh(mesh):
 
 
 def test_a_batch_that_does_not_divide_gives_both_numbers_and_loses_nothing():
-    with pytest.raises(ValueError, match="batch has 5 rows.* 2 devices") as caught:
+    with pytest.raises(ValueError, match=r"batch has 5 rows.* 2 devices") as caught:
         fit(squares, jnp.ones(4), [X, X, X[:5]], mesh=AUTO)
     assert_close(caught.value.fit_result, fit(squares, jnp.ones(4), [X, X]))
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from jax.extend.core import JaxprEqn
 
+from gradkit import _native
 from gradkit.recurrence._split._step import Step, aval_of
 
 # Memory that splitting may always use.
@@ -73,14 +74,16 @@ class Platform:
         return self.has_kernels and min(rows, depth, columns) >= self.least_side
 
 
-CPU = Platform(least_weight=2048, full_rows=512, turns_weights=True, stacking_cost=3, least_side=48)
+CPU = Platform(least_weight=2048, full_rows=512, turns_weights=True, stacking_cost=3, least_side=96)
 # Here each product costs a kernel launch however small it is, and large ones need more rows.
 ACCELERATOR = Platform(least_weight=1, full_rows=8192, turns_weights=False)
 
 
-def model_of(platform: str | None, native: bool) -> Platform:
-    """The cost model for a platform, on which the native kernels may be usable."""
-    return replace(CPU, has_kernels=native) if platform == "cpu" else ACCELERATOR
+def model_of(platform: str | None, may_call: bool) -> Platform:
+    """The cost model for a platform, and for a program that `may_call` the native kernels."""
+    if platform != "cpu":
+        return ACCELERATOR
+    return replace(CPU, has_kernels=may_call and _native.has_wide_vectors())
 
 
 def weight_product(step: Step, eqn: JaxprEqn) -> Product | None:

@@ -9,7 +9,6 @@ from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn
 from jax.interpreters import partial_eval as pe
 
-from gradkit import _native
 from gradkit._jaxpr import Loop, bodies, traced_call
 from gradkit.recurrence._split._cost import model_of
 from gradkit.recurrence._split._plan import Decision, decide
@@ -38,7 +37,7 @@ def explain(fn: Callable[..., Any], *args: Any, platform: str | None = None) -> 
     platform = platform or jax.default_backend()
     if platform not in _PLATFORMS:
         raise ValueError(f'platform must be "cpu", "gpu" or "tpu", but is {platform!r}.')
-    model = model_of(platform, platform == "cpu" and _native.usable())
+    model = model_of(platform, may_call=True)
     program, _ = traced_call(lambda: fn(*args))
     # jit prunes a program before its loops are split.
     pruned, _ = pe.dce_jaxpr(program.jaxpr, [True] * len(program.out_avals), True)

@@ -1,4 +1,4 @@
-"""Products that stay in a loop, on the native kernel and without it."""
+"""A split loop's products, on the native kernels and without them."""
 
 import os
 import subprocess
@@ -14,10 +14,12 @@ from jax.sharding import PartitionSpec as P
 
 import gradkit as gk
 from gradkit import _native
+from gradkit.recurrence._split import _kernels
 from tests.helpers import assert_close, normal, score
 
 pytestmark = pytest.mark.skipif(
-    not _native.usable() or jax.default_backend() != "cpu", reason="needs the native kernels"
+    not _native.has_wide_vectors() or jax.default_backend() != "cpu",
+    reason="needs the native kernels",
 )
 
 KERNEL = "gradkit_thin_product"
@@ -29,14 +31,32 @@ def rnn(w, xs, scan=gk.scan):
     return scan(lambda h, x: (jnp.tanh(h @ w + x),) * 2, xs[0], xs)[1]
 
 
+def operand(matrix, summed, turned=False):
+    return _kernels.Operand(jnp.float32(matrix.T if turned else matrix), [summed ^ turned])
+
+
 def check_every_shape_of_tile():
-    assert _native.usable()
+    assert "none" not in _native.describe()
     shapes = [(rows, 37, 83) for rows in range(1, 15)]
     for rows, depth, columns in [*shapes, (1, 1, 1), (1, 700, 1100), (3, 700, 530), (33, 300, 256)]:
         x, w = rng.normal(size=(rows, depth)), rng.normal(size=(depth, columns))
-        packed = np.pad(w, ((0, 0), (0, -columns % 16))).reshape(depth, -1, 16).swapaxes(0, 1)
-        call = jax.ffi.ffi_call(KERNEL, jax.ShapeDtypeStruct((rows, columns), jnp.float32))
-        assert_close(call(x.astype("f"), packed.astype("f")), (x @ w).astype("f"))
+        packed = _kernels.pack(operand(w, 0, turned=rows % 2))
+        assert_close(_kernels.thin_product(operand(x, 1), packed, [columns]), (x @ w).astype("f"))
+    for rows, depth, columns in [
+        (1, 1, 1),
+        (13, 7, 17),
+        (50, 257, 129),
+        (301, 530, 40),
+        (97, 3, 400),
+    ]:
+        x, w, start = (
+            rng.normal(size=s) for s in ((rows, depth), (depth, columns), (rows, columns))
+        )
+        for left, right, adds in [(0, 0, 0), (0, 1, 1), (1, 0, 1), (1, 1, 0)]:
+            given = jnp.float32(start) if adds else None
+            got = _kernels.block_product(operand(x, 1, left), operand(w, 0, right), given)
+            assert_close(got, (x @ w + adds * start).astype("f"))
+            assert not adds or np.array_equal(given, start.astype("f"))
 
 
 def test_the_kernel_equals_numpy():
@@ -45,15 +65,17 @@ def test_the_kernel_equals_numpy():
 
 @pytest.mark.slow
 def test_the_kernel_with_narrow_vectors():
-    code = "from tests.recurrence.test_packed import *; check_every_shape_of_tile()"
+    code = "from tests.recurrence.test_kernels import *; check_every_shape_of_tile()"
     env = os.environ | {"GRADKIT_VECTOR_BYTES": "16"}
     subprocess.run([sys.executable, "-c", code], env=env, check=True)
 
 
 def test_the_kernel_refuses_shapes_that_do_not_agree():
-    call = jax.ffi.ffi_call(KERNEL, jax.ShapeDtypeStruct((2, 17), jnp.float32))
+    x = operand(np.ones((2, 3)), 1)
     with pytest.raises(Exception, match="do not agree"):
-        call(jnp.ones((2, 3)), jnp.ones((1, 3, 16))).block_until_ready()
+        _kernels.thin_product(x, jnp.ones((1, 3, 16)), [17]).block_until_ready()
+    with pytest.raises(Exception, match="do not agree"):
+        _kernels.block_product(x, operand(np.ones((4, 2)), 0)).block_until_ready()
 
 
 @pytest.mark.parametrize("native", ["1", "0"])
@@ -62,24 +84,29 @@ def test_the_kernel_refuses_shapes_that_do_not_agree():
     [
         ("bi,ij->bj", (96, 96), (5, 96)),
         ("bi,ji->bj", (96, 96), (5, 96)),
+        ("ib,ji->jb", (96, 96), (96, 5)),
         ("i,ij->j", (100, 100), (100,)),
         ("aib,ij->ajb", (96, 96), (2, 96, 3)),
         ("bik,kjil->bjl", (9, 10, 10, 9), (4, 10, 9)),
     ],
 )
-def test_any_layout_to_second_order(spec, weight, state, native, monkeypatch):
+def test_any_layout_to_second_order(spec, weight, state, native, monkeypatch, split_everything):
     monkeypatch.setenv("GRADKIT_NATIVE", native)
 
     def derived(scan):
         def loss(w):
-            step = lambda h, _: (jnp.tanh(jnp.einsum(spec, h, w)),) * 2  # noqa: E731
+            def step(h, _):
+                turned = w.T if w.ndim == 2 else w
+                return jnp.tanh(jnp.einsum(spec, h, w)), jnp.einsum(spec, jnp.sin(h), turned)
+
             return score(scan(step, h, length=5))
 
         return jax.jit(lambda w: jax.jvp(jax.value_and_grad(loss), (w,), (jnp.sin(w),)))
 
     w, h = normal(rng, *weight, scale=0.1), normal(rng, *state)
     lowered = derived(gk.scan).lower(w)
-    assert (KERNEL in lowered.as_text()) == (native == "1")
+    for kernel in (KERNEL, "gradkit_block_product"):
+        assert (kernel in lowered.as_text()) == (native == "1")
     assert_close(lowered.compile()(w), derived(lax.scan)(w))
 
 
@@ -100,4 +127,7 @@ def test_is_not_used_where_it_cannot_be():
     specs = {"in_specs": (P(), P(None, "rows")), "out_specs": P(None, "rows")}
     mapped = jax.jit(jax.shard_map(rnn, mesh=mesh, **specs))
     assert KERNEL in mapped.lower(np.asarray(W), sharded).as_text()
-    assert_close(jax.device_get(mapped(np.asarray(W), sharded)), rnn(W, XS, lax.scan))
+    got = jax.jit(jax.grad(lambda w: score(mapped(w, sharded.repeat(5, 0)))))(np.asarray(W))
+    assert_close(
+        jax.device_get(got), jax.grad(lambda w: score(rnn(w, XS.repeat(5, 0), lax.scan)))(W)
+    )
