@@ -126,17 +126,20 @@ struct BlockProduct {
           Strip<kBytes, false>(tile, count);
           continue;
         }
-        // Rows that lie a power of two apart would push each other out of the cache.
+        // Copied so that each tile's rows lie together, and stay in the nearest cache.
+        constexpr int kMost = MostRows(kBytes);
+        const int64_t whole = count / kMost;
         for (int64_t i = 0; i < size; ++i) {
           const float* from = tile.left + i * left.stride;
-          for (int64_t r = 0; r < kRows; r += 16) __builtin_prefetch(from + 6 * left.stride + r);
-          if (count == kRows) {
-            std::memcpy(strip + i * kRows, from, sizeof(float) * kRows);
-          } else {
-            std::copy_n(from, count, strip + i * kRows);
+          for (int64_t r = 0; r < kRows; r += 16) __builtin_prefetch(from + 8 * left.stride + r);
+          for (int64_t t = 0; t < whole; ++t) {
+            std::memcpy(strip + (t * size + i) * kMost, from + t * kMost, sizeof(float) * kMost);
+          }
+          for (int64_t r = whole * kMost; r < count; ++r) {
+            strip[(whole * size + i) * kMost + r % kMost] = from[r];
           }
         }
-        tile.left = strip, tile.left_stride = kRows;
+        tile.left = strip, tile.left_stride = kMost;
         Strip<kBytes, true>(tile, count);
       }
     }
@@ -144,12 +147,11 @@ struct BlockProduct {
 
   template <int kBytes, bool kTurned>
   static GRADKIT_INLINE void Strip(const Tile& whole, int64_t rows) {
-    const int64_t tiles = CeilDiv(rows, MostRows(kBytes));
-    for (int64_t i = 0; i < tiles; ++i) {
-      const int64_t first = Cut(rows, 1, i, tiles), count = Cut(rows, 1, i + 1, tiles) - first;
+    for (int64_t first = 0; first < rows; first += MostRows(kBytes)) {
+      const int64_t count = std::min<int64_t>(MostRows(kBytes), rows - first);
       for (int64_t j = 0; j < whole.columns; j += kPanel) {
         Tile tile = whole;
-        tile.left += kTurned ? first : first * whole.left_stride;
+        tile.left += first * (kTurned ? whole.depth : whole.left_stride);
         tile.right += j * whole.depth, tile.out += first * whole.out_stride + j, tile.columns -= j;
         // Each panel's turn fetches one row of the next tile.
         tile.ahead = tile.left + (count + j / kPanel) * whole.left_stride, tile.ahead_stride = 1;
