@@ -93,6 +93,16 @@ def test_a_shard_map_counts_as_one_operation():
         assert (found.operation, found.phase, found.index) == ("shard_map", phase, (1,))
 
 
+def test_outside_code_is_named():
+    def bprop(x, out, dout):
+        return (np.where(x > 0, dout, np.nan),)
+
+    rectify = gk.external.function(lambda x: np.maximum(x, 0), bprop, name="rectifier")
+    found = gk.find_nan(lambda x: rectify(x).sum(), jnp.array([1.0, -1.0]))
+    assert (found.phase, found.index) == ("backward", (1,))
+    assert "rectifier" in str(found) and "rectify(x)" in found.source
+
+
 def test_bad_calls():
     with pytest.raises(NotImplementedError, match=r"jax\.Ref"):
         gk.find_nan(lambda x: jax.new_ref(x)[...], 1.0)

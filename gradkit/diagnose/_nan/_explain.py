@@ -192,7 +192,8 @@ def _operands(visit: Visit, index: tuple[int, ...]) -> tuple[Any, ...]:
 def _describe(visit: Visit, index: tuple[int, ...]) -> str:
     eqn, operands = visit.path[-1], list(map(show, _operands(visit, index)))
     exponent = [str(eqn.params["y"])] if eqn.primitive.name == "integer_pow" else []
-    return f"{eqn.primitive.name}({', '.join([*operands, *exponent])})"
+    name = eqn.params.get("host", eqn.primitive.name)  # outside code has a name of its own
+    return f"{name}({', '.join([*operands, *exponent])})"
 
 
 def _on_constants(visit: Visit, index: tuple[int, ...]) -> str:

@@ -61,13 +61,13 @@ class Platform:
             return "it has enough rows to run at full speed"
         return None
 
-    def packs(self, product: Product) -> bool:
-        """Whether a `product` that stays in a loop is faster on the native kernel than on XLA's."""
-        return (
-            self.has_kernels
-            and product.weight >= self.least_weight
-            and product.rows <= self.full_rows
-        )
+    def packs(self, product: Product, alone: bool) -> bool:
+        """Whether a `product` that stays in a loop is faster on the native kernel than on XLA's.
+
+        If it is `alone` in gaining, it must also repay running the loop in blocks.
+        """
+        least = self.least_weight * (4 if alone else 1)
+        return self.has_kernels and product.weight >= least and product.rows <= self.full_rows
 
     def suits_kernel(self, rows: int, depth: int, columns: int) -> bool:
         """Whether a product for a block of steps is. A narrow one would not repay the packing."""

@@ -88,7 +88,7 @@ def decide(loop: Loop, model: _cost.Platform, spare: int | None) -> Decision:
     hoisted = step.sources(step.outputs, step.fixed, also=step.effects)
     copies = sorted(nbytes([var]) for var in hoisted if step.producer(var))
     budget -= sum(copies[:-1])  # an ordinary scan holds one at a time
-    packed, turned, budget = _rearranged(step, stages, model, budget)
+    packed, turned, budget = _rearranged(step, stages, model, budget, alone=not moved)
     if not (moved or packed or turned):
         return Decision(None, "nothing in it gains from moving", stays)
 
@@ -103,7 +103,7 @@ def decide(loop: Loop, model: _cost.Platform, spare: int | None) -> Decision:
 
 
 def _rearranged(
-    step: Step, stages: Sequence[Stage], model: _cost.Platform, budget: int
+    step: Step, stages: Sequence[Stage], model: _cost.Platform, budget: int, alone: bool
 ) -> tuple[list[JaxprEqn], list[JaxprEqn], int]:
     """The products in loops whose weights to pack, those to turn, and the bytes that are left."""
     packed, turned = [], []
@@ -111,7 +111,7 @@ def _rearranged(
         product = _cost.weight_product(step, eqn)
         if product is None or 2 * (size := nbytes([eqn.invars[weight_side(step, eqn)]])) > budget:
             continue
-        if model.packs(product) and _kernels.accepts(eqn):
+        if model.packs(product, alone) and _kernels.accepts(eqn):
             packed.append(eqn)
         elif turnable(step, eqn, model):
             turned.append(eqn)
