@@ -1,7 +1,7 @@
 """Trace, walk and rewrite JAX programs. The only code that tells JAX's versions apart."""
 
 from gradkit._jaxpr._graph import Graph, nbytes, variables
-from gradkit._jaxpr._linearity import NotLinearError, check_linear
+from gradkit._jaxpr._linearity import AffineError, NotLinearError, check_linear
 from gradkit._jaxpr._lines import rules_with_own_lines, with_own_lines
 from gradkit._jaxpr._loop import LOOPS, SCANS, Loop
 from gradkit._jaxpr._meshes import (
@@ -46,6 +46,7 @@ __all__ = [
     "LOOPS",
     "RULED_SCOPE",
     "SCANS",
+    "AffineError",
     "Apply",
     "Atom",
     "Graph",

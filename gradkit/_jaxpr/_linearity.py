@@ -27,13 +27,17 @@ class NotLinearError(Exception):
     """Says how a program fails to be linear."""
 
 
+class AffineError(NotLinearError):
+    """The one way that `jax.linear_transpose` does not refuse."""
+
+
 def check_linear(program: ClosedJaxpr) -> None:
     """Raises if the program adds a constant to its inputs, or multiplies or compares them.
 
     Other nonlinear primitives have no transpose, so JAX refuses them itself.
     """
     if _Kind.CONSTANT in _kinds(program, [_Kind.LINEAR] * len(program.in_avals)):
-        raise NotLinearError("it is affine: it returns a value that does not depend on dout")
+        raise AffineError("it is affine: it returns a value that does not depend on dout")
 
 
 def _kinds(program: ClosedJaxpr, inputs: Sequence[_Kind]) -> list[_Kind]:
@@ -92,7 +96,7 @@ def _is_float(atom: Any) -> bool:
 
 def _sum(kinds: Sequence[_Kind]) -> _Kind:
     if _Kind.LINEAR in kinds and _Kind.CONSTANT in kinds:
-        raise NotLinearError("it is affine: it mixes dout with a value that does not depend on it")
+        raise AffineError("it is affine: it mixes dout with a value that does not depend on it")
     return max(kinds, key=lambda kind: kind.value, default=_Kind.CONSTANT)
 
 

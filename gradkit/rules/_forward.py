@@ -11,6 +11,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 
 from gradkit._jaxpr import (
+    AffineError,
     NotLinearError,
     Rewrite,
     bind,
@@ -108,7 +109,7 @@ def _completed(rules: Rules) -> Rules:
             TypeError,
             ValueError,
         ) as error:
-            if rules.implied and not isinstance(error, NotLinearError):
+            if rules.implied and not isinstance(error, AffineError):
                 return rules.jvp(inputs, outs, tangents)
             cause = (
                 error

@@ -113,6 +113,8 @@ def test_a_rule_that_claims_to_be_exact_is_checked_too():
         jax.jvp(gk.forward_mode(suspect), (X[0],), (X[1],))
     suspect.def_bprop(lambda x, out, dout: (jax.pure_callback(lambda d: 2 * d, dout, dout),))
     assert_close(jax.jvp(gk.forward_mode(suspect), (X[0],), (X[1],))[1], 2 * X[1])
+    suspect.def_bprop(lambda x, out, dout: (jnp.clip(2 * dout, -1e9, 1e9),))
+    assert_close(jax.jvp(gk.forward_mode(suspect), (X[0],), (X[1],))[1], 2 * X[1])
 
 
 def test_a_linear_rule_with_a_loop():
