@@ -166,6 +166,13 @@ def test_no_op_is_left_out():
     assert not set(gk.registry()) - called
 
 
+def test_no_traced_value_outlives_its_trace():
+    for _, (fn, args) in examples():
+        with jax.checking_leaks():
+            program = jax.jit(with_gradient(fn)).trace(*args).jaxpr
+        assert not any(isinstance(x, jax.core.Tracer) for x in program.consts)
+
+
 @pytest.fixture
 def x64():
     jax.config.update("jax_enable_x64", True)

@@ -42,9 +42,10 @@ class Definition:
 
 def call(definition: Definition, inputs: dict[str, Any], attributes: dict[str, Any]) -> Any:
     """Runs an op on its positional `inputs`, given by name."""
-    flat = FlatCall(definition, inputs, attributes)
+    flat = FlatCall(definition, attributes)
     forward: Forward = flat.forward
-    leaves, rules = flat.leaves, flat.rules(len(flat.leaves))
+    leaves = flat.flat_inputs(inputs)
+    rules = flat.rules(len(leaves))
     if holds_tracer([definition.fn, definition.bprop, definition.jvp, attributes]):
         forward, rules, leaves = _with_closures_opened(forward, rules, leaves, bool(definition.jvp))
     if definition.jvp or not definition.bprop:
@@ -55,22 +56,29 @@ def call(definition: Definition, inputs: dict[str, Any], attributes: dict[str, A
 
 
 class FlatCall:
-    """An op's function and rules over flat lists, with every result checked."""
+    """An op's function and rules over flat lists, with every result checked.
 
-    def __init__(self, definition: Definition, inputs: dict[str, Any], attributes: dict[str, Any]):
-        self._op, self._names, self._attributes = definition, list(inputs), attributes
+    It outlives the trace, in the program's equations, so it keeps no arrays.
+    """
+
+    def __init__(self, definition: Definition, attributes: dict[str, Any]):
+        self._op, self._attributes = definition, attributes
+        self._inputs: Any = None
+        self._outputs: Any = None
+
+    def flat_inputs(self, inputs: dict[str, Any]) -> list[Any]:
+        """The leaves of the positional arguments, which the rules will put together again."""
         advice = "Put a static setting after a * in the signature, and pass it by keyword."
         arrays = tuple(
-            as_arrays(value, f"Argument {name} of op {definition.name!r}: {name}", advice)
+            as_arrays(value, f"Argument {name} of op {self._op.name!r}: {name}", advice)
             for name, value in inputs.items()
         )
-        self._inputs: Any
+        self._names = list(inputs)
         leaves, self._inputs = jax.tree.flatten(arrays)
         # Under shard_map the rules see one device's share, and JAX sums that of a shared input.
         axes = varying_axes(leaves)
         self._shared = [axes - varying_axes(x) if axes else axes for x in leaves]
-        self.leaves = [varying(x, axes) if is_inexact(x) else x for x in leaves]
-        self._outputs: Any = None
+        return [varying(x, axes) if is_inexact(x) else x for x in leaves]
 
     def rules(self, count: int) -> Rules:
         op = self._op

@@ -28,6 +28,7 @@ def swap_rule(
     inputs = args[count_constants(eqn) :]
     names = ["x"] if len(inputs) == 1 else [f"x{i}" for i in range(len(inputs))]
     definition = Definition(name, lambda *_: None, owner=eqn)
-    flat = FlatCall(definition, dict(zip(names, inputs, strict=True)), {})
+    flat = FlatCall(definition, {})
+    given = flat.flat_inputs(dict(zip(names, inputs, strict=True)))
     leaves = flat.flat_outputs(outs[0] if len(outs) == 1 else tuple(outs))
-    return flat.swap(rule, flat.leaves, leaves)
+    return flat.swap(rule, given, leaves)
