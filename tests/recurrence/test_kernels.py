@@ -64,9 +64,10 @@ def test_the_kernel_equals_numpy():
 
 
 @pytest.mark.slow
-def test_the_kernel_with_narrow_vectors():
+@pytest.mark.parametrize("size", ["16", "32"])
+def test_the_kernel_with_narrower_vectors(size):
     code = "from tests.recurrence.test_kernels import *; check_every_shape_of_tile()"
-    env = os.environ | {"GRADKIT_VECTOR_BYTES": "16"}
+    env = os.environ | {"GRADKIT_VECTOR_BYTES": size}
     subprocess.run([sys.executable, "-c", code], env=env, check=True)
 
 
