@@ -40,13 +40,14 @@ struct ThinProduct {
     if (kBytes > 16 && rows == 2) j = Wide<kBytes, 2, 2>();
     if (kBytes > 16 && rows == 3) j = Wide<kBytes, 3, 2>();
     const int64_t tiles = CeilDiv(rows, MostRows(kBytes));
-    for (; j < end; j += kPanel) {
+    constexpr int kWidth = MostPanels(kBytes) * kPanel;
+    for (; j < end; j += kWidth) {
       for (int64_t i = 0; i < tiles; ++i) {
         const int64_t first = Cut(rows, 1, i, tiles);
         Tile tile = At(first, j);
-        // The tiles share the work of fetching the next panel.
-        tile.ahead = tile.right + (depth + depth * i / tiles) * kPanel;
-        tile.ahead_stride = CeilDiv(kPanel, tiles);
+        // The tiles share the work of fetching the next panels.
+        tile.ahead = tile.right + (depth + depth * i / tiles) * kWidth;
+        tile.ahead_stride = std::min<int64_t>(kPanel, CeilDiv(kWidth, tiles));
         tile.RunRows<kBytes, false>(Cut(rows, 1, i + 1, tiles) - first);
       }
     }
@@ -76,7 +77,7 @@ ffi::Error MultiplyThin(ffi::ThreadPool pool, Input x, ffi::BufferR3<ffi::F32> w
   }
   // Reading the weight costs as much as a few rows.
   const int64_t work = std::max<int64_t>(rows, 3) * depth * columns;
-  const int64_t unit = (rows < 4 ? 4 : 1) * kPanel;
+  const int64_t unit = (rows < 4 ? 4 : MostPanels(VectorBytes())) * kPanel;
   const int64_t tasks = std::max<int64_t>(1, std::min(work / kTaskWork, CeilDiv(columns, unit)));
   ParallelFor(pool, tasks, [&](int64_t i) {
     RunVectorised(ThinProduct{x.typed_data(), weight.typed_data(), out->typed_data(), rows, depth,
@@ -147,14 +148,15 @@ struct BlockProduct {
 
   template <int kBytes, bool kTurned>
   static GRADKIT_INLINE void Strip(const Tile& whole, int64_t rows) {
+    constexpr int kWidth = MostPanels(kBytes) * kPanel;
     for (int64_t first = 0; first < rows; first += MostRows(kBytes)) {
       const int64_t count = std::min<int64_t>(MostRows(kBytes), rows - first);
-      for (int64_t j = 0; j < whole.columns; j += kPanel) {
+      for (int64_t j = 0; j < whole.columns; j += kWidth) {
         Tile tile = whole;
         tile.left += first * (kTurned ? whole.depth : whole.left_stride);
         tile.right += j * whole.depth, tile.out += first * whole.out_stride + j, tile.columns -= j;
-        // Each panel's turn fetches one row of the next tile.
-        tile.ahead = tile.left + (count + j / kPanel) * whole.left_stride, tile.ahead_stride = 1;
+        // Each turn fetches one row of the next tile.
+        tile.ahead = tile.left + (count + j / kWidth) * whole.left_stride, tile.ahead_stride = 1;
         tile.RunRows<kBytes, kTurned>(count);
       }
     }

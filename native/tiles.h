@@ -12,8 +12,10 @@ namespace gradkit {
 
 constexpr int kPanel = 16;
 
-// As many rows at once as leave registers for a row of a panel.
-constexpr int MostRows(int bytes) { return bytes == 64 ? 12 : bytes == 32 ? 6 : 2; }
+// The size of a tile. Each number read from `left` serves two vectors or more. Rows that lie 4 kB
+// apart compete for 8 places in the nearest cache, so more rows are slower even where they fit.
+constexpr int MostRows(int bytes) { return bytes >= 32 ? 6 : 2; }
+constexpr int MostPanels(int bytes) { return bytes == 64 ? 2 : 1; }
 
 GRADKIT_INLINE int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
@@ -76,6 +78,9 @@ struct Tile {
   // `left` is stored by columns if kTurned.
   template <int kBytes, bool kTurned, int kRows = MostRows(kBytes)>
   GRADKIT_INLINE void RunRows(int64_t rows) const {
+    if constexpr (MostPanels(kBytes) == 2) {
+      if (rows == kRows && columns > kPanel) return Run<kBytes, kTurned, kRows, 2>();
+    }
     if (rows == kRows) return Run<kBytes, kTurned, kRows, 1>();
     if constexpr (kRows > 1) RunRows<kBytes, kTurned, kRows - 1>(rows);
   }
@@ -86,10 +91,16 @@ struct Tile {
     constexpr int kVectors = kEach * kPanels, kWidth = kPanels * kPanel;
     using V = Vector<float, kLanes>;
     V sums[kRows][kVectors] = {};
-    for (int r = 0; r < kRows; ++r) __builtin_prefetch(out + r * out_stride + kPanel - 1, 1);
+    for (int r = 0; r < kRows; ++r) {
+      for (int j = kPanel; j <= kWidth; j += kPanel) {
+        __builtin_prefetch(out + r * out_stride + j - 1, 1);
+      }
+    }
 #pragma GCC unroll 2
     for (int64_t k = 0; k < depth; ++k) {
-      if constexpr (kPanels == 1 && !kTurned) __builtin_prefetch(ahead + k * ahead_stride, 0, 2);
+      if constexpr (kPanels <= MostPanels(kBytes) && !kTurned) {
+        __builtin_prefetch(ahead + k * ahead_stride, 0, 2);
+      }
       V w[kVectors];
 #pragma GCC unroll 16
       for (int v = 0; v < kVectors; ++v) {

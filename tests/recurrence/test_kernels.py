@@ -37,7 +37,7 @@ def operand(matrix, summed, turned=False):
 
 def check_every_shape_of_tile():
     assert "none" not in _native.describe()
-    shapes = [(rows, 37, 83) for rows in range(1, 15)]
+    shapes = [(rows, 37, columns) for rows in range(1, 15) for columns in (70, 83)]
     for rows, depth, columns in [*shapes, (1, 1, 1), (1, 700, 1100), (3, 700, 530), (33, 300, 256)]:
         x, w = rng.normal(size=(rows, depth)), rng.normal(size=(depth, columns))
         packed = _kernels.pack(operand(w, 0, turned=rows % 2))
