@@ -7,6 +7,7 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import gradkit as gk
@@ -57,6 +58,18 @@ def _own_registry(monkeypatch):
     """Ops that one test defines are not there for the next."""
     monkeypatch.setattr(_registry, "_ops", dict(_registry._ops))
     monkeypatch.setattr(_registry, "_origins", dict(_registry._origins))
+
+
+@pytest.fixture(autouse=True)
+def _own_random_numbers(request):
+    """Rewinds a module's generators, so that a test's inputs do not depend on what ran before."""
+    module = getattr(request.node, "module", None)
+    names = vars(module) if module else {}
+    sources = [x.bit_generator for x in names.values() if isinstance(x, np.random.Generator)]
+    states = [source.state for source in sources]
+    yield
+    for source, state in zip(sources, states, strict=True):
+        source.state = state
 
 
 @pytest.fixture
