@@ -2,7 +2,7 @@
 
 from gradkit import analog, diagnose, external, nn, recurrence, sparse, surrogate
 from gradkit.diagnose import assert_grad, check_grad, find_nan, grad_flow, tap
-from gradkit.recurrence import Last, Sliding, scan, tbptt
+from gradkit.recurrence import Last, Sliding, Snapshots, reverse_mode, scan, tbptt, while_loop
 from gradkit.rules import Op, forward_mode, op, override, registry
 from gradkit.train import FitResult, NonFiniteError, fit
 
@@ -14,6 +14,7 @@ __all__ = [
     "NonFiniteError",
     "Op",
     "Sliding",
+    "Snapshots",
     "analog",
     "assert_grad",
     "check_grad",
@@ -28,9 +29,11 @@ __all__ = [
     "override",
     "recurrence",
     "registry",
+    "reverse_mode",
     "scan",
     "sparse",
     "surrogate",
     "tap",
     "tbptt",
+    "while_loop",
 ]

@@ -7,6 +7,7 @@ from gradkit._jaxpr._axes import follow_axes
 from gradkit._jaxpr._compat import kinds
 from gradkit._jaxpr._compat.conventions import (
     Scope,
+    collective_axes,
     count_transforms,
     is_jax_function,
     is_reference,
@@ -22,6 +23,7 @@ from gradkit._jaxpr._compat.frames import (
     custom_call_of,
     enclosing_definitions,
     is_for_jax_itself,
+    is_from_collective,
     origin_of,
     stack_of,
 )
@@ -30,9 +32,11 @@ from gradkit._jaxpr._compat.versions import (
     closed,
     is_tracing,
     row_type,
+    stacked_type,
     uses_custom_vjp3,
     uses_remat3,
     varying_axes,
+    varying_axes_of,
 )
 from gradkit._jaxpr._control_flow import (
     Call,
@@ -45,6 +49,7 @@ from gradkit._jaxpr._control_flow import (
     control_flow,
     plain_scan,
 )
+from gradkit._jaxpr._edit import edited, has_side_effects, without_side_effects
 from gradkit._jaxpr._evaluate import (
     Apply,
     Atom,
@@ -70,8 +75,16 @@ from gradkit._jaxpr._lines import (
     user_lines,
     with_own_lines,
 )
+from gradkit._jaxpr._loop_rules import Derived, Halves, TracedJvp, without_zeros
 from gradkit._jaxpr._meshes import alike_on_mesh, sharded_like_batch, varying
-from gradkit._jaxpr._partial import computes_first_output, partial_eval, pruned
+from gradkit._jaxpr._partial import (
+    closure,
+    computes_first_output,
+    inputs_read,
+    partial_eval,
+    pruned,
+    restricted,
+)
 from gradkit._jaxpr._primitive import (
     Dims,
     Lowering,
@@ -87,11 +100,22 @@ from gradkit._jaxpr._primitive import (
     zero_tangent,
     zeros_of_type,
 )
+from gradkit._jaxpr._remat3 import with_older_checkpoints
 from gradkit._jaxpr._rewriter import Replacer, Rewriter, inline, rescan
-from gradkit._jaxpr._scan_rules import Halves, ScanLike
+from gradkit._jaxpr._scan_rules import ScanLike
 from gradkit._jaxpr._search import Site, differentiated, has_own_rule, nested, sites
 from gradkit._jaxpr._step_numbers import UserLoop, in_blocks, steps_from, user_loops
 from gradkit._jaxpr._vmaps import Vmap, vmaps_of
+from gradkit._jaxpr._while_rules import (
+    as_own,
+    can_be_own,
+    compound,
+    plain_while,
+    vmapped,
+    while_jvp,
+    with_dims,
+    without_dead_carries,
+)
 
 __all__ = [
     "AffineError",
@@ -100,6 +124,7 @@ __all__ = [
     "Atom",
     "Call",
     "Cond",
+    "Derived",
     "Dims",
     "Graph",
     "Halves",
@@ -118,17 +143,23 @@ __all__ = [
     "Scope",
     "Site",
     "Solve",
+    "TracedJvp",
     "UserLoop",
     "Vmap",
     "While",
     "alike_on_mesh",
+    "as_own",
     "aval_of",
     "batch_first",
     "bind",
     "bodies",
     "callee",
+    "can_be_own",
     "check_linear",
     "closed",
+    "closure",
+    "collective_axes",
+    "compound",
     "computes_first_output",
     "constants_as_inputs",
     "control_flow",
@@ -136,14 +167,18 @@ __all__ = [
     "custom_call_of",
     "define",
     "differentiated",
+    "edited",
     "enclosing_definitions",
     "evaluate",
     "follow_axes",
     "has_own_rule",
+    "has_side_effects",
     "in_blocks",
     "inline",
+    "inputs_read",
     "instantiate_zeros",
     "is_for_jax_itself",
+    "is_from_collective",
     "is_jax_function",
     "is_linear_input",
     "is_own",
@@ -166,15 +201,18 @@ __all__ = [
     "partial_eval",
     "partial_jvps",
     "plain_scan",
+    "plain_while",
     "pruned",
     "read",
     "rescan",
+    "restricted",
     "row_type",
     "runs_backward",
     "same_location",
     "sharded_like_batch",
     "sites",
     "stack_of",
+    "stacked_type",
     "steps_from",
     "summary_of",
     "trace",
@@ -187,8 +225,16 @@ __all__ = [
     "variables",
     "varying",
     "varying_axes",
+    "varying_axes_of",
+    "vmapped",
     "vmaps_of",
+    "while_jvp",
+    "with_dims",
+    "with_older_checkpoints",
     "with_own_lines",
+    "without_dead_carries",
+    "without_side_effects",
+    "without_zeros",
     "wrapped_functions",
     "zero_tangent",
     "zeros_of_type",

@@ -13,7 +13,7 @@ import jax
 from jax import export, lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
-from gradkit._core import Carry, PyTree
+from gradkit._core import Aval, Carry, PyTree
 from gradkit._jaxpr._compat import kinds
 from gradkit._jaxpr._compat.conventions import is_hijax, is_reference, params_of
 from gradkit._jaxpr._compat.versions import (
@@ -27,6 +27,7 @@ from gradkit._jaxpr._evaluate import trace
 from gradkit._jaxpr._primitive import is_composite
 
 T = TypeVar("T")
+_WHILE_PARAMS = ("cond_jaxpr", "body_jaxpr", "cond_nconsts", "body_nconsts")
 
 
 class Checkpoint(NamedTuple):
@@ -116,6 +117,27 @@ class While:
     num_test_consts: int
     num_body_consts: int
 
+    @classmethod
+    def of(cls, params: Params) -> Self:
+        """Reads the parameters of an equation of `lax.while_loop` or `gk.while_loop`."""
+        return cls(*(params[name] for name in _WHILE_PARAMS))
+
+    @property
+    def params(self) -> dict[str, Any]:
+        """The parameters of the equation."""
+        values = (self.test, self.body, self.num_test_consts, self.num_body_consts)
+        return dict(zip(_WHILE_PARAMS, values, strict=True))
+
+    @property
+    def rows(self) -> tuple[int, ...]:
+        """The shape of the test's flags, with which the shape of each carry begins."""
+        return self.test.out_avals[0].shape
+
+    @property
+    def avals(self) -> list[Aval]:
+        """The types of the operands."""
+        return [*self.test.in_avals[: self.num_test_consts], *self.body.in_avals]
+
     def inputs(self, items: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
         """Cuts one item per input into those of the test's consts, the body's, and the carry."""
         first, last = self.num_test_consts, self.num_test_consts + self.num_body_consts
@@ -185,8 +207,7 @@ def control_flow(eqn: JaxprEqn) -> ControlFlow | None:
     if eqn in kinds.SCANS:
         return Scan.of(params)
     if eqn in kinds.WHILE:
-        test, body = params["cond_jaxpr"], params["body_jaxpr"]
-        return While(test, body, params["cond_nconsts"], params["body_nconsts"])
+        return While.of(params)
     if eqn in kinds.COND:
         return Cond(params["branches"], params.get("branches_platforms"))
     if eqn in kinds.LINEAR_SOLVE:

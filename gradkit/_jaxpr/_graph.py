@@ -6,6 +6,7 @@ from collections.abc import Container, Iterable
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
 from gradkit._core import Aval, Value
+from gradkit._jaxpr._compat import kinds
 from gradkit._jaxpr._evaluate import Apply, Atom, bind, read, run
 
 
@@ -44,6 +45,14 @@ class Graph:
     def producer(self, atom: Atom) -> JaxprEqn | None:
         """The equation that makes `atom`; None for inputs, constants and literals."""
         return None if isinstance(atom, Literal) else self._producer.get(atom)
+
+    def is_zeros(self, atom: Atom) -> bool:
+        """Whether `atom` is a literal zero, perhaps broadcast or cast."""
+        while (eqn := self.producer(atom)) is not None:
+            if eqn not in kinds.KEEP_ZEROS:
+                return False
+            atom = eqn.invars[0]
+        return isinstance(atom, Literal) and not aval_of(atom).shape and bool(atom.val == 0)
 
     def needed(
         self, roots: Iterable[Atom], given: Container[Var] = (), also: Iterable[JaxprEqn] = ()

@@ -1,6 +1,6 @@
 """Cut a program: into what is known now and what must wait, or down to what is needed."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -55,6 +55,26 @@ def pruned(program: ClosedJaxpr, used: Sequence[bool] | None = None) -> ClosedJa
     """The program less what its `used` outputs do not need. It keeps all its inputs."""
     used = [True] * len(program.out_avals) if used is None else used
     return ClosedJaxpr(pe.dce_jaxpr(program.jaxpr, used, True)[0], program.consts)
+
+
+def inputs_read(program: ClosedJaxpr, used: Sequence[bool]) -> list[bool]:
+    """For each input, whether the `used` outputs or the program's effects need it."""
+    return list(pe.dce_jaxpr(program.jaxpr, used, False)[1])
+
+
+def restricted(program: ClosedJaxpr, inputs: Sequence[bool], used: Sequence[bool]) -> ClosedJaxpr:
+    """`pruned`, with only the flagged `inputs`. They must include all that it reads."""
+    jaxpr, kept = pe.dce_jaxpr(program.jaxpr, used, list(inputs))
+    assert list(kept) == list(inputs)
+    return ClosedJaxpr(jaxpr, program.consts)
+
+
+def closure(step: Callable[[list[bool]], Sequence[bool]], flags: Sequence[bool]) -> list[bool]:
+    """Sets the flags that `step(flags)` asks for, until it asks for no more."""
+    flags = list(flags)
+    while (more := [a or b for a, b in zip(flags, step(flags), strict=True)]) != flags:
+        flags = more
+    return flags
 
 
 def computes_first_output(program: ClosedJaxpr, eqn: JaxprEqn) -> bool:

@@ -107,12 +107,12 @@ def define(
         pe.dce_rules[primitive] = lambda *args: prune(args[0], args[-1])
     if is_high is not None:
         vars(primitive).update(is_high=lambda *_, **params: is_high(), to_lojax=impl)
-    if composite:
-        _COMPOSITES.add(primitive)
-    return declare_own(primitive)
+    return declare_own(primitive, composite=composite)
 
 
-def marker(name: str, *, jvp: Rule | None = None, batch: Rule | None = None) -> Primitive:
+def marker(
+    name: str, *, jvp: Rule | None = None, transpose: Rule | None = None, batch: Rule | None = None
+) -> Primitive:
     """A primitive that returns its operands, and adds nothing to a compiled program.
 
     By default the tangents get the same mark. Cotangents pass through unmarked.
@@ -128,7 +128,7 @@ def marker(name: str, *, jvp: Rule | None = None, batch: Rule | None = None) -> 
 
         return primitive.bind(*primals, **params), list(map(mark, tangents))
 
-    def transpose(cotangents: Leaves, *args: Value, **_: object) -> list[Value]:
+    def passed_on(cotangents: Leaves, *args: Value, **_: object) -> list[Value]:
         return [d if is_linear_input(x) else None for d, x in zip(cotangents, args, strict=True)]
 
     def same_dims(_: MappedAxis, args: Leaves, dims: Dims, **params: object) -> tuple[Leaves, Dims]:
@@ -140,16 +140,18 @@ def marker(name: str, *, jvp: Rule | None = None, batch: Rule | None = None) -> 
         abstract_eval=identity,
         emit=lambda _, *args, **params: list(args),
         jvp=jvp or marked_jvp,
-        transpose=transpose,
+        transpose=transpose or passed_on,
         batch=batch or same_dims,
         composite=True,
     )
     return primitive
 
 
-def declare_own(primitive: Primitive) -> Primitive:
-    """Notes that a primitive is gradkit's, and returns it."""
+def declare_own(primitive: Primitive, *, composite: bool = False) -> Primitive:
+    """Notes that a primitive is gradkit's, and returns it. `composite` is as in `define`."""
     _OWN.add(primitive)
+    if composite:
+        _COMPOSITES.add(primitive)
     return primitive
 
 

@@ -8,21 +8,29 @@ functions of a `Scan` that need not know how JAX calls its rules.
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
-from weakref import WeakKeyDictionary
+from typing import Any, TypeVar
 
 import jax
-from jax.extend.core import ClosedJaxpr, JaxprEqn
+from jax.extend.core import JaxprEqn
 from jax.extend.core.primitives import scan_p
 from jax.interpreters import ad, batching
 from jax.interpreters import partial_eval as pe
 
 from gradkit._core import Aval, Carry, Leaves, PyTree, Value, merge, select, tree_like
-from gradkit._jaxpr._compat.checkify import CheckableScan, needs_plain_scan
+from gradkit._jaxpr._compat.checkify import Checkable, needs_plain_scan
 from gradkit._jaxpr._compat.conventions import has_plain_effects
 from gradkit._jaxpr._compat.versions import uses_scan3
 from gradkit._jaxpr._control_flow import Scan, plain_scan
 from gradkit._jaxpr._evaluate import Apply, bind, evaluate, trace
+from gradkit._jaxpr._loop_rules import (
+    Derived,
+    Halves,
+    Params,
+    TracedJvp,
+    run_compiled,
+    runs_op_by_op,
+    unknowns,
+)
 from gradkit._jaxpr._primitive import (
     Dims,
     Lowering,
@@ -37,23 +45,11 @@ from gradkit._jaxpr._remat3 import with_older_checkpoints
 from gradkit._jaxpr._scan3 import scan_as_while_loop
 
 T = TypeVar("T")
-Params = dict[str, Any]
-
-
-class Halves(NamedTuple):
-    """Two programs that together do a loop's work, as partial evaluation needs them.
-
-    Attributes:
-        known: From the known inputs to (*known outputs, *residuals).
-        unknown: From (*residuals, *unknown inputs) to the other outputs.
-        unknown_outputs: Which of the loop's outputs come from `unknown`.
-        options: The options for the loops in both programs.
-    """
-
-    known: ClosedJaxpr
-    unknown: ClosedJaxpr
-    unknown_outputs: list[bool]
-    options: Params
+_UNCHECKED = (
+    "this gk.scan, because the jitted function that holds it was traced before checkify was "
+    "applied. Call jax.clear_caches() first, or apply checkify to a function that is not yet "
+    "jitted."
+)
 
 
 class ScanLike:
@@ -79,9 +75,9 @@ class ScanLike:
         partial_eval: Callable[..., Halves],
         transpose: Callable[..., Leaves],
     ) -> None:
-        self.primitive = primitive = CheckableScan(name, options)
+        self.primitive = primitive = Checkable(name, scan_p.bind, options, _UNCHECKED)
         self._lowered, self._halves, self._transposed = lower, partial_eval, transpose
-        self._derived: WeakKeyDictionary[ClosedJaxpr, dict[Hashable, Any]] = WeakKeyDictionary()
+        self._derive = Derived("jaxpr")
 
         def rule(method: Callable[..., T]) -> Callable[..., T]:
             return lambda *args, **params: method(*primitive.separate(params), *args)
@@ -129,23 +125,12 @@ class ScanLike:
         # checkify and references are rewritten away by passes that know only JAX's own scan.
         if not has_plain_effects(eqn):
             return eqn
-        params = self.primitive.with_plain_scan(eqn.params | options, avals)
+        params = self.primitive.with_plain_loop(eqn.params | options, avals)
         return eqn.replace(primitive=self.primitive, params=params)
 
     def _to_scan(self, eqn: JaxprEqn) -> tuple[JaxprEqn, Params]:
         params, options = self.primitive.separate(eqn.params)
         return eqn.replace(primitive=scan_p, params=params), options
-
-    def _derive(
-        self, params: Params, args: Sequence[object], what: Hashable, make: Callable[[], T]
-    ) -> T:
-        """Caches what a rule derives from a body, so that eager calls do not compile again."""
-        others = tuple(item for item in sorted(params.items()) if item[0] != "jaxpr")
-        key = (what, others, tuple(map(type_of, args)))
-        cache = self._derived.setdefault(params["jaxpr"], {})
-        if key not in cache:
-            cache[key] = make()
-        return cache[key]
 
     def _lower(self, params: Params, options: Params, lowering: Lowering, *args: Value) -> Leaves:
         own = self._lowered(Scan.of(params), lowering, **options)
@@ -161,62 +146,35 @@ class ScanLike:
         return evaluate(program, args, self._swapping(options))
 
     def _impl(self, params: Params, options: Params, *args: Value) -> Leaves:
-        # To find a NaN, JAX runs a jitted function again one equation at a time. That would end
-        # here, and compile the loop again without finding the equation.
-        flags = ("jax_debug_nans", "jax_debug_infs", "jax_disable_jit")
-        if any(jax.config.values[flag] for flag in flags):
+        if runs_op_by_op():
             return scan_p.bind(*args, **params)
-        return _run_compiled(self.primitive, tuple(sorted((params | options).items())), *args)
+        return run_compiled(self.primitive, params | options, args)
 
     def _abstract_eval(self, params: Params, options: Params, *avals: Aval) -> Any:
         return scan_p.abstract_eval(*avals, **params)
 
     def _jvp(
         self, params: Params, options: Params, primals: Leaves, tangents: Leaves
-    ) -> tuple[list[Value], Leaves]:
-        nonzero = tuple(not is_zero(tangent) for tangent in tangents)
-        zeros = select(tangents, nonzero, False)
-        args = [*primals, *select(tangents, nonzero)]
+    ) -> tuple[Leaves, Leaves]:
+        def make() -> TracedJvp:
+            own = params | {"jaxpr": with_older_checkpoints(params["jaxpr"])}
+            return TracedJvp.of_rule(partial(ad.primitive_jvps[scan_p], **own), primals, tangents)
 
-        def make() -> tuple[ClosedJaxpr, list[bool], list[Value]]:
-            nonzero_out: list[bool] = []
-            zeros_out: list[Value] = []
-            body = with_older_checkpoints(params["jaxpr"])
-
-            def rule(*args: Value) -> list[Value]:
-                xs, dxs = args[: len(primals)], merge(nonzero, args[len(primals) :], zeros)
-                outs, douts = ad.primitive_jvps[scan_p](xs, dxs, **params | {"jaxpr": body})
-                nonzero_out[:] = [not is_zero(dout) for dout in douts]
-                zeros_out[:] = select(douts, nonzero_out, False)
-                return [*outs, *select(douts, nonzero_out)]
-
-            return trace(rule, map(type_of, args)), nonzero_out, zeros_out
-
-        program, nonzero_out, zeros_out = self._derive(params, args, ("jvp", nonzero), make)
-        outs, count = evaluate(program, args, self._swapping(options)), len(nonzero_out)
-        return outs[:count], merge(nonzero_out, outs[count:], zeros_out)
+        what = ("jvp", *map(is_zero, tangents))
+        jvp = self._derive(params, [*primals, *tangents], what, make)
+        return jvp.run(primals, tangents, self._swapping(options))
 
     def _partial_eval(
         self, params: Params, options: Params, staging: Any, *tracers: Any
     ) -> list[Value]:
-        unknown = tuple(not tracer.pval.is_known() for tracer in tracers)
+        unknown = unknowns(tracers)
         halves = self._derive(
             params | options,
             tracers,
             ("partial_eval", unknown),
             lambda: self._halves(Scan.of(params), list(map(type_of, tracers)), unknown, **options),
         )
-
-        def stage(eqn: JaxprEqn, args: Leaves) -> list[Value]:
-            out = staging.default_process_primitive(eqn.primitive, args, eqn.params)
-            return out if eqn.primitive.multiple_results else [out]
-
-        known = [tracer.pval.get_known() for tracer in select(tracers, unknown, False)]
-        outs = evaluate(halves.known, known, self._swapping(halves.options))
-        count = halves.unknown_outputs.count(False)
-        later = [*outs[count:], *select(tracers, unknown)]
-        staged = evaluate(halves.unknown, later, self._swapping(halves.options, stage))
-        return merge(halves.unknown_outputs, staged, outs[:count])
+        return halves.stage(staging, tracers, partial(self._swapping, halves.options))
 
     def _transpose(
         self, params: Params, options: Params, cotangents: Leaves, *args: Value
@@ -271,10 +229,3 @@ class ScanLike:
             call = trace(lambda *args: evaluate(call, args, self._swapping(options)), call.in_avals)
             known = known.replace(params=known.params | {"call_jaxpr": call})
         return known, self._from_scan(staged, options), *rest
-
-
-@partial(jax.jit, static_argnums=(0, 1))
-def _run_compiled(
-    primitive: CheckableScan, params: tuple[tuple[str, Hashable], ...], *args: Value
-) -> Leaves:
-    return primitive.bind(*args, **dict(params))

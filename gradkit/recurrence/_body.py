@@ -10,7 +10,8 @@ from jax import Array, lax
 from jax.tree_util import KeyPath, keystr
 from jax.typing import ArrayLike
 
-from gradkit._core import Carry, Leaves, PyTree, is_inexact, is_key, same_structure
+from gradkit._core import Carry, Leaves, is_key, same_structure
+from gradkit.recurrence._constant import has_gradient
 from gradkit.recurrence._loop import scale_gradient
 from gradkit.recurrence._raw_keys import wrapped
 from gradkit.recurrence._rows import choose, has_rows
@@ -64,17 +65,6 @@ def run_step(step: TracedStep, shared: Shared, carry: Leaves, now: Inputs) -> tu
     new = [choose(now.mask, a, b) for a, b in zip(new, carry, strict=True)]
     y = [choose(now.mask, leaf, jnp.zeros_like(leaf)) for leaf in map(jnp.asarray, y)]
     return gated(now.live, new), gated(now.live, y)
-
-
-def has_gradient(value: Array) -> bool:
-    """Whether `value` is a floating-point or complex array."""
-    aval = jax.typeof(value)
-    return isinstance(aval, jax.core.ShapedArray) and is_inexact(aval)
-
-
-def constant(tree: PyTree) -> PyTree:
-    """`stop_gradient` on the floating-point leaves. It would raise on a reference."""
-    return jax.tree.map(lambda x: lax.stop_gradient(x) if has_gradient(x) else x, tree)
 
 
 def gated(flags: Array | None, values: Sequence[Array]) -> Leaves:

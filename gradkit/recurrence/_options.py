@@ -71,8 +71,27 @@ class Sliding:
             )
 
 
+@dataclass(frozen=True)
+class Snapshots:
+    """A value for `checkpoint` that stores at most `n` carries, however long the loop is.
+
+    The backward pass recomputes the other carries from those, in the order that needs the fewest
+    steps, which is known as binomial checkpointing or Revolve. The gradient is exact. With 16
+    snapshots, a step runs on average 3 more times in a loop of 1,000 steps, and 8 more times in
+    one of a million.
+
+    Attributes:
+        n: The number of carries, at least 1. The first carry is one of them. It cannot be traced.
+    """
+
+    n: int
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "n", positive_integer("Snapshots' n", self.n))
+
+
 Truncate = int | Last | Sliding | None
-Checkpoint = int | Literal["auto"] | None
+Checkpoint = int | Literal["auto"] | Snapshots | None
 
 
 def checked_truncate(truncate: object) -> Truncate:
@@ -84,11 +103,14 @@ def checked_truncate(truncate: object) -> Truncate:
 
 def checked_checkpoint(checkpoint: object) -> Checkpoint:
     """`checkpoint`, with any kind of integer as a Python one."""
+    expected = "a number of steps, 'auto' or gk.Snapshots(n)"
+    if isinstance(checkpoint, Snapshots):
+        return checkpoint
     if isinstance(checkpoint, str) and checkpoint != "auto":
-        raise ValueError(f"checkpoint must be an integer or 'auto', but is {checkpoint!r}.")
+        raise ValueError(f"checkpoint must be {expected}, but is {checkpoint!r}.")
     if checkpoint is None or isinstance(checkpoint, str):
         return "auto" if checkpoint else None
-    return positive_integer("checkpoint", checkpoint, "a number of steps or 'auto'")
+    return positive_integer("checkpoint", checkpoint, expected)
 
 
 def count_steps(xs: PyTree, length: int | None) -> int:

@@ -19,7 +19,8 @@ from jax.custom_batching import custom_vmap
 
 from gradkit._core import Leaves, PyTree, is_key, merge, select
 from gradkit._jaxpr import varying_axes
-from gradkit.recurrence._body import Inputs, Shared, constant, with_resets
+from gradkit.recurrence._body import Inputs, Shared, with_resets
+from gradkit.recurrence._constant import constant
 from gradkit.recurrence._rows import choose, has_rows
 from gradkit.recurrence._timeline import Timeline
 

@@ -16,16 +16,13 @@ from jax.extend.core import JaxprEqn
 from gradkit._core import Aval, Value
 from gradkit._jaxpr import (
     Analysis,
-    Atom,
     Opaque,
     While,
     constants_as_inputs,
-    is_threefry_key,
     kinds,
 )
+from gradkit.recurrence._result_axes import MixedError, result_axis, shape_of, without_axes
 from gradkit.recurrence._traced import TracedStep
-
-_SLICES = kinds.DYNAMIC_SLICE | kinds.DYNAMIC_UPDATE_SLICE | kinds.PAD | kinds.SLICE
 
 
 class _Place(NamedTuple):
@@ -44,10 +41,6 @@ class _Place(NamedTuple):
 Places = list[_Place | None]
 
 
-class _MixedError(Exception):
-    """One row's entry may reach another row."""
-
-
 def row_axes(step: TracedStep, rows: Sequence[int]) -> list[int | None]:
     """For each array that `step` closes over, the axis that holds rows, or None.
 
@@ -57,7 +50,7 @@ def row_axes(step: TracedStep, rows: Sequence[int]) -> list[int | None]:
     if not rows or rows[0] == 1:
         return [None] * len(jaxpr.constvars)
     (batch,) = rows
-    inputs = [_Place(0, data=False) if _shape(v)[:1] == (batch,) else None for v in jaxpr.invars]
+    inputs = [_Place(0, data=False) if shape_of(v)[:1] == (batch,) else None for v in jaxpr.invars]
 
     program = constants_as_inputs(step.program)
 
@@ -66,27 +59,23 @@ def row_axes(step: TracedStep, rows: Sequence[int]) -> list[int | None]:
         follower = _Follower(batch)
         try:
             outs = follower.run(program, [*consts, *inputs])
-        except _MixedError:
+        except MixedError:
             return False
         reached = [(p, var) for p, var in zip(outs, jaxpr.outvars, strict=True) if p and p.data]
-        aligned = all(p == _Place(0) and _shape(var)[0] == batch for p, var in reached)
+        aligned = all(p == _Place(0) and shape_of(var)[0] == batch for p, var in reached)
         return aligned and (follower.combined or bool(reached))
 
     return [
-        next((a for a, n in enumerate(_shape(var)) if n == batch and holds_rows(index, a)), None)
+        next((a for a, n in enumerate(shape_of(var)) if n == batch and holds_rows(index, a)), None)
         for index, var in enumerate(jaxpr.constvars)
     ]
-
-
-def _shape(atom: Atom) -> tuple[int, ...]:
-    return getattr(atom.aval, "shape", ())
 
 
 def _agreed(places: Sequence[_Place | None]) -> _Place | None:
     """The data's one place, if any is the data's. Else the rows' place, if all agree on it."""
     data: set[_Place | None] = {place for place in places if place and place.data}
     if len(data) > 1:
-        raise _MixedError
+        raise MixedError
     found = data or set(places)
     return found.pop() if len(found) == 1 else None
 
@@ -111,7 +100,7 @@ class _Follower(Analysis[_Place | None]):
     def row(self, stack: _Place | None) -> _Place | None:
         if stack is None or not (stack.data or stack.axis):
             return None
-        return stack._replace(axis=_without(stack.axis, [0]))
+        return stack._replace(axis=without_axes(stack.axis, [0]))
 
     def stacked(self, row: _Place | None) -> _Place | None:
         return row and row._replace(axis=row.axis + 1)
@@ -125,7 +114,7 @@ class _Follower(Analysis[_Place | None]):
 
     def opaque(self, opaque: Opaque, args: Places) -> Places:
         if any(place.data for place in args if place):
-            raise _MixedError
+            raise MixedError
         return [None] * len(self.eqn.outvars)
 
     def primitive(self, args: Places) -> Places:
@@ -134,7 +123,7 @@ class _Follower(Analysis[_Place | None]):
         for operand, place in enumerate(args):
             try:
                 moved += [self._moved(eqn, operand, place)] if place else []
-            except _MixedError:
+            except MixedError:
                 if place and place.data:
                     raise
         place = _agreed(moved)
@@ -145,13 +134,13 @@ class _Follower(Analysis[_Place | None]):
 
     def _moved(self, eqn: JaxprEqn, operand: int, place: _Place) -> _Place:
         """Where the rows of one operand lie in the results."""
-        before, after = _shape(eqn.invars[operand]), _shape(eqn.outvars[0])
+        before, after = shape_of(eqn.invars[operand]), shape_of(eqn.outvars[0])
         if eqn in kinds.RESHAPE and eqn.params["dimensions"] is None:
             reshaped = self._reshaped(math.prod(before[: place.axis]) * place.outer, after)
             return reshaped._replace(data=place.data)
-        axis = _result_axis(eqn, operand, place.axis)
+        axis = result_axis(eqn, operand, place.axis)
         if axis is None or axis >= len(after) or after[axis] != before[place.axis]:
-            raise _MixedError
+            raise MixedError
         return place._replace(axis=axis)
 
     def _reshaped(self, outer: int, shape: Sequence[int]) -> _Place:
@@ -164,67 +153,4 @@ class _Follower(Analysis[_Place | None]):
             if outer % size != 0:
                 break
             outer //= size
-        raise _MixedError
-
-
-def _without(axis: int, removed: Sequence[int]) -> int:
-    """The number of `axis` once the `removed` axes are gone."""
-    if axis in removed:
-        raise _MixedError
-    return axis - sum(other < axis for other in removed)
-
-
-def _result_axis(eqn: JaxprEqn, operand: int, axis: int) -> int | None:
-    """The axis of the results whose entry i reads only entry i of an operand's `axis`."""
-    params = eqn.params
-    if eqn in kinds.RANDOM:  # other generators draw all rows from the first row's key
-        threefry = any(is_threefry_key(atom.aval) for atom in (*eqn.invars, *eqn.outvars))
-        return axis if threefry else None
-    if eqn in kinds.ELEMENTWISE | kinds.TAP | kinds.BARRIER:
-        return axis if len(eqn.outvars) == 1 else None
-    if eqn in _SLICES:
-        shifted = eqn in kinds.PAD and any(params["padding_config"][axis])
-        return None if shifted else axis  # any other cut would change the axis's length
-    if eqn in kinds.BROADCAST:
-        return params["broadcast_dimensions"][axis]
-    if eqn in kinds.TRANSPOSE:
-        return params["permutation"].index(axis)
-    if eqn in kinds.SQUEEZE:
-        return _without(axis, params["dimensions"])
-    if eqn in kinds.UNSTACK:
-        return _without(axis, [params["axis"]])
-    if eqn in kinds.STACK:
-        return axis + (axis >= params["axis"])
-    if eqn in kinds.REDUCTIONS:
-        return _without(axis, params["axes"])
-    if eqn in kinds.CUMULATIVE | kinds.SPLIT | kinds.TOP_K:
-        return None if axis == params.get("axis", len(_shape(eqn.invars[0])) - 1) else axis
-    if eqn in kinds.CONCATENATE | kinds.SORT:
-        return None if axis == params["dimension"] else axis
-    if eqn in kinds.REVERSE:
-        return None if axis in params["dimensions"] else axis
-    if eqn in kinds.CONV:
-        numbers = params["dimension_numbers"]
-        plain = (operand, axis, params["batch_group_count"]) == (0, numbers.lhs_spec[0], 1)
-        return numbers.out_spec[0] if plain else None
-    if eqn in kinds.DOT:
-        summed, shared = params["dimension_numbers"]
-        if axis in shared[operand]:
-            return list(shared[operand]).index(axis)
-        first = len(_shape(eqn.invars[0])) - len(summed[0]) if operand else len(shared[0])
-        return first + _without(axis, [*summed[operand], *shared[operand]])
-    return _gathered_axis(eqn, operand, axis) if eqn in kinds.GATHER else None
-
-
-def _gathered_axis(eqn: JaxprEqn, operand: int, axis: int) -> int | None:
-    numbers = eqn.params["dimension_numbers"]
-    indexed = [a for a in range(len(_shape(eqn.outvars[0]))) if a not in numbers.offset_dims]
-    if operand:
-        return indexed[axis] if axis < len(indexed) else None
-    if axis in numbers.operand_batching_dims:
-        position = numbers.operand_batching_dims.index(axis)
-        return indexed[numbers.start_indices_batching_dims[position]]
-    if axis in numbers.start_index_map and eqn.params["slice_sizes"][axis] == 1:
-        return None
-    dropped = [*numbers.collapsed_slice_dims, *numbers.operand_batching_dims]
-    return numbers.offset_dims[_without(axis, dropped)]
+        raise MixedError

@@ -62,7 +62,7 @@ def scan(
             `gk.Sliding(k1, k2)`. Values do not change.
         checkpoint: Saves memory by storing only the carry between segments of this many steps, and
             recomputing each segment for the backward pass. "auto" takes about sqrt(T) steps.
-            Values and gradients do not change.
+            `gk.Snapshots(n)` stores n carries at any length. Values and gradients do not change.
         mask: A boolean array (T,) or (T, B) that is True for a real step and False for padding. At
             padding the carry is held, y is zero, and x reaches no value or gradient, even if it is
             NaN. With (T, B), the step must treat rows independently, and B must be the first axis

@@ -24,9 +24,11 @@ class Timeline:
         """A stretch of another length, run in the same way."""
         return replace(self, length=length)
 
-    def run(self, body: Step, carry: Carry, xs: PyTree) -> tuple[Carry, PyTree]:
-        """Scans `body` over the stretch."""
-        return loop(body, carry, xs, self.length, self.reverse, self.unroll, self.split)
+    def run(
+        self, body: Step, carry: Carry, xs: PyTree, snapshots: int | None = None
+    ) -> tuple[Carry, PyTree]:
+        """Scans `body` over the stretch. Reverse mode stores every step, or only `snapshots`."""
+        return loop(body, carry, xs, self.length, self.reverse, self.unroll, self.split, snapshots)
 
     def order(self) -> Array:
         """The number of the step at each position, with shape (length,)."""

@@ -4,6 +4,7 @@ An integer `truncate` only stops the carry's gradient at some steps. `Last` runs
 constants, so that nothing is stored for them. `Sliding` runs one window for each group of outputs.
 Any of these can then run in segments, which keep only the carry between them and are recomputed
 for the backward pass. `checkpoint` asks for that, and a long truncated sequence gets it unasked.
+With `Snapshots`, only some of the carries between segments are kept.
 """
 
 import math
@@ -15,12 +16,19 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gradkit._core import Carry, Leaves, PyTree
-from gradkit._jaxpr import Scope, in_blocks, steps_from
-from gradkit.recurrence._body import Inputs, Shared, constant, run_step
-from gradkit.recurrence._options import Checkpoint, Last, Sliding, Truncate
+from gradkit._jaxpr import Scan, Scope, constants_as_inputs, in_blocks, row_type, steps_from
+from gradkit.recurrence._body import Inputs, Shared, run_step
+from gradkit.recurrence._constant import constant
+from gradkit.recurrence._options import Checkpoint, Last, Sliding, Snapshots, Truncate
 from gradkit.recurrence._padding import with_stand_in
 from gradkit.recurrence._row_data import row_axes
-from gradkit.recurrence._schedule import divisor_near, holds_state
+from gradkit.recurrence._schedule import (
+    PLATFORMS,
+    Target,
+    divisor_near,
+    holds_state,
+    segment_length,
+)
 from gradkit.recurrence._timeline import Timeline
 from gradkit.recurrence._traced import Step, TracedStep
 
@@ -93,14 +101,17 @@ def _in_segments(
 
     Each segment runs again for the backward pass.
     """
-    length, size = time.length - first, checkpoint
-    if size == "auto":
-        size = divisor_near(length, math.isqrt(length), length)
+    length = time.length - first
+    size, snapshots = _segments(body, carry, xs, time.of(length), checkpoint)
     if size is None or size >= length:
-        return time.of(length).run(body, carry, time.take(xs, first, length) if first else xs)
-    count, left = divmod(length, size)
-    segments = Timeline(count, time.reverse, split=time.split)
-    segment = jax.checkpoint(partial(time.of(size).run, body), prevent_cse=count == 1)
+        xs = time.take(xs, first, length) if first else xs
+        return time.of(length).run(body, carry, xs, snapshots if size is None else None)
+    # With snapshots the last segment is always apart, so that every length gives one program.
+    count = (length - 1 if snapshots else length) // size
+    left, segments = length - count * size, Timeline(count, time.reverse, split=time.split)
+    segment = partial(time.of(size).run, body)
+    if not snapshots:
+        segment = jax.checkpoint(segment, prevent_cse=count == 1)
 
     def indexed(carry: Carry, start: Array) -> tuple[Carry, PyTree]:
         # A slice of all whole segments would be a copy of that much of xs.
@@ -110,7 +121,7 @@ def _in_segments(
 
     with in_blocks(size, length):
         if first or left:
-            carry, ys = segments.run(indexed, carry, first + segments.order() * size)
+            carry, ys = segments.run(indexed, carry, first + segments.order() * size, snapshots)
         else:
             whole = jax.tree.map(lambda x: x.reshape(count, size, *x.shape[1:]), xs)
             carry, ys = segments.run(segment, carry, whole)
@@ -120,6 +131,24 @@ def _in_segments(
     with steps_from("rest", count * size):
         carry, rest = time.of(left).run(body, carry, time.take(xs, time.length - left, left))
     return carry, time.join(ys, rest)
+
+
+def _segments(
+    body: Step, carry: Carry, xs: PyTree, time: Timeline, checkpoint: Checkpoint
+) -> tuple[int | None, int | None]:
+    """The number of steps in a segment, and the number of snapshots. Either may be None."""
+    if checkpoint == "auto":
+        return divisor_near(time.length, math.isqrt(time.length), time.length), None
+    if not isinstance(checkpoint, Snapshots):
+        return checkpoint, None
+    if not time.split:
+        return None, checkpoint.n
+    step = constants_as_inputs(jax.make_jaxpr(body)(carry, jax.tree.map(row_type, xs)))
+    num_carry = len(jax.tree.leaves(carry))
+    num_consts = len(step.in_avals) - num_carry - len(jax.tree.leaves(xs))
+    loop = Scan(step, num_consts, num_carry, time.length, time.reverse, 1)
+    size = segment_length(loop, Target(PLATFORMS.get(jax.default_backend())))
+    return (size if size > 1 else None), checkpoint.n
 
 
 def _flattened(stacks: PyTree) -> PyTree:
@@ -192,10 +221,13 @@ def _sliding(
         return state, span.take(ys, k2 - k1, k1)
 
     state, first_ys = window(time.of(head), carry, time.take(xs, 0, head), start(0))
-    each = jax.checkpoint(next_group, prevent_cse=groups.length == 1) if recompute else next_group
+    snapshots = checkpoint.n if isinstance(checkpoint, Snapshots) else None
+    each = next_group
+    if recompute and not snapshots:
+        each = jax.checkpoint(next_group, prevent_cse=groups.length == 1)
     second = min(head + k1, time.length) - k2
     with steps_from("groups", second), in_blocks(k1, time.length - k2 - second):
-        (carry, _), ys = groups.run(each, state, groups.order())
+        (carry, _), ys = groups.run(each, state, groups.order(), snapshots)
     # The last window ends with the sequence, so its outputs may overlap those before.
     span, ys = time.of(groups.length * k1), _flattened(ys)
     full = span.length - k1

@@ -1,25 +1,24 @@
-"""Let `checkify` put its float and index checks inside a primitive that stands for a scan.
+"""Let `checkify` put its float and index checks inside a primitive that stands for a loop.
 
 checkify has no public way to add a rule, and passes over a primitive that it does not know. Before
 jax 0.11, it takes a primitive with a `call_jaxpr` parameter for a call: it adds its checks to that
 program, and binds the primitive with the checked function. So the loop's equation offers the plain
-scan under that name. Later versions do not, and there a loop that checkify traces is a plain scan
+loop under that name. Later versions do not, and there a scan that checkify traces is a plain scan
 from the start. The checkify tests in tests/recurrence/test_jax_tools.py fail if either changes.
 """
 
 import inspect
 import warnings
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import jax
 from jax.experimental import checkify
 from jax.extend import linear_util
 from jax.extend.core import Primitive
-from jax.extend.core.primitives import scan_p
 
-from gradkit._core import Aval
+from gradkit._core import Aval, Leaves
 from gradkit._jaxpr._evaluate import trace
 
 _ENTERS_CALLS = jax.__version_info__ < (0, 11)
@@ -35,15 +34,17 @@ def needs_plain_scan() -> bool:
     return frame is not None
 
 
-class _PlainScan:
-    """Stands for the jaxpr of a plain scan, which is traced only if checkify reads it."""
+class _PlainLoop:
+    """Stands for the jaxpr of a plain loop, which is traced only if checkify reads it."""
 
-    def __init__(self, params: dict[str, Any], avals: Sequence[Aval]) -> None:
-        self._params, self._avals = params, avals
+    def __init__(
+        self, plain: Callable[..., Leaves], params: dict[str, Any], avals: Sequence[Aval]
+    ) -> None:
+        self._plain, self._params, self._avals = plain, params, tuple(avals)
 
     @cached_property
     def _jaxpr(self) -> Any:
-        return trace(lambda *args: scan_p.bind(*args, **self._params), self._avals).jaxpr
+        return trace(partial(self._plain, **self._params), self._avals).jaxpr
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name not in dir(jax.extend.core.Jaxpr):
@@ -51,36 +52,45 @@ class _PlainScan:
         return getattr(self._jaxpr, name)
 
     def __eq__(self, other: object) -> bool:
-        same = isinstance(other, _PlainScan) and other._params == self._params
-        return same and list(other._avals) == list(self._avals)  # type: ignore[attr-defined]
+        if not isinstance(other, _PlainLoop):
+            return False
+        return (other._params, other._avals) == (self._params, self._avals)
 
     def __hash__(self) -> int:
-        return hash(self._params["jaxpr"])
+        return hash(self._avals)
 
     def __repr__(self) -> str:
-        return "scan"
+        return "loop"
 
 
-class CheckableScan(Primitive):
-    """A primitive that checkify can enter, with a scan's parameters and the named `options`."""
+class Checkable(Primitive):
+    """A primitive that checkify can enter.
+
+    Args:
+        plain: `plain(*operands, **params)` does the same with JAX's own primitives.
+        options: The names of the parameters that `plain` does not take.
+        unchecked: Ends the warning for a version of JAX in which checkify cannot enter it.
+    """
 
     multiple_results = True
 
-    def __init__(self, name: str, options: Sequence[str]) -> None:
+    def __init__(
+        self, name: str, plain: Callable[..., Leaves], options: Sequence[str], unchecked: str
+    ) -> None:
         super().__init__(name)
-        self._options = tuple(options)
+        self._plain, self._options, self._unchecked = plain, tuple(options), unchecked
 
     def separate(self, params: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The parameters of the plain scan that means the same, and the options."""
+        """The parameters of the plain loop that means the same, and the options."""
         extra = (*self._options, "call_jaxpr")
         plain = {name: value for name, value in params.items() if name not in extra}
         return plain, {name: params[name] for name in self._options}
 
-    def with_plain_scan(self, params: dict[str, Any], avals: Sequence[Aval]) -> dict[str, Any]:
+    def with_plain_loop(self, params: dict[str, Any], avals: Sequence[Aval]) -> dict[str, Any]:
         """An equation's parameters, with what checkify needs to enter it."""
         if not _ENTERS_CALLS:
             return params
-        return params | {"call_jaxpr": _PlainScan(self.separate(params)[0], avals)}
+        return params | {"call_jaxpr": _PlainLoop(self._plain, self.separate(params)[0], avals)}
 
     def bind(self, *args: Any, **params: Any) -> Any:
         if "subfuns" in params:
@@ -89,13 +99,11 @@ class CheckableScan(Primitive):
             return args[0].call_wrapped(*args[1:])
         if not _ENTERS_CALLS and _called_by_checkify():
             warnings.warn(
-                "checkify's float and index checks cannot look inside this gk.scan, because the "
-                "jitted function that holds it was traced before checkify was applied. Call "
-                "jax.clear_caches() first, or apply checkify to a function that is not yet jitted.",
+                f"checkify's float and index checks cannot look inside {self._unchecked}",
                 stacklevel=2,
             )
-        # A pass may have changed the step since the plain scan was noted.
-        return super().bind(*args, **self.with_plain_scan(params, list(map(jax.typeof, args))))
+        # A pass may have changed the step since the plain loop was noted.
+        return super().bind(*args, **self.with_plain_loop(params, list(map(jax.typeof, args))))
 
 
 def _called_by_checkify() -> bool:

@@ -49,6 +49,8 @@ class Scope(Enum):
     FROM_STEP = "gradkit_from"
     # With a stride and a last start: each iteration of the loop runs a block of steps.
     BLOCKS = "gradkit_blocks"
+    # The loop arranges the steps of another, so its own iterations number nothing for a user.
+    SCHEDULE = "gradkit_schedule"
 
     def enter(self, *numbers: int) -> AbstractContextManager[None]:
         """Marks the equations that are traced inside. `numbers` must not be negative."""
@@ -87,9 +89,10 @@ def _scopes(eqn: JaxprEqn) -> str:
 
 # Class names
 
-_PLAIN_EFFECTS = frozenset(
-    {"DebugEffect", "IOEffect", "NamedAxisEffect", "OrderedDebugEffect", "OrderedIOEffect"}
+_OBSERVABLE_EFFECTS = frozenset(
+    {"DebugEffect", "IOEffect", "OrderedDebugEffect", "OrderedIOEffect"}
 )
+_PLAIN_EFFECTS = _OBSERVABLE_EFFECTS | {"NamedAxisEffect"}
 
 
 def is_reference(aval: Aval) -> bool:
@@ -100,6 +103,17 @@ def is_reference(aval: Aval) -> bool:
 def has_plain_effects(eqn: JaxprEqn) -> bool:
     """Whether an equation's effects, if any, need no rewriting, as checkify and references do."""
     return all(type(effect).__name__ in _PLAIN_EFFECTS for effect in eqn.effects)
+
+
+def is_observable(effect: object) -> bool:
+    """Whether an effect is that of a print, or of another call to the host."""
+    return type(effect).__name__ in _OBSERVABLE_EFFECTS
+
+
+def collective_axes(program: ClosedJaxpr) -> frozenset[Hashable]:
+    """The names of the axes over which a program calls functions such as `lax.psum`."""
+    effects: Any = program.effects
+    return frozenset(each.name for each in effects if type(each).__name__ == "NamedAxisEffect")
 
 
 def is_threefry_key(aval: Aval) -> bool:

@@ -97,5 +97,11 @@ def is_for_jax_itself(eqn: JaxprEqn, name: str = "") -> bool:
     return False
 
 
+def is_from_collective(eqn: JaxprEqn) -> bool:
+    """Whether a function such as `lax.psum` made an equation. `vmap` turns it into arithmetic."""
+    jax_lines = takewhile(lambda line: is_jax_file(line.file), own_stack_of(eqn))
+    return any(Path(line.file).parts[-2:] == ("lax", "parallel.py") for line in jax_lines)
+
+
 def _frames(eqn: JaxprEqn) -> Sequence[Any]:
     return getattr(eqn.source_info.traceback, "frames", ())

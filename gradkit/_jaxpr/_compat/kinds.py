@@ -42,7 +42,9 @@ LAX_SCAN = _kind("scan")
 GRADKIT_SCAN = _kind("gradkit_scan")
 SCAN3 = _kind("Scan3")
 SCANS = LAX_SCAN | GRADKIT_SCAN | SCAN3
-WHILE = _kind("while")
+LAX_WHILE = _kind("while")
+GRADKIT_WHILE = _kind("gradkit_while")
+WHILE = LAX_WHILE | GRADKIT_WHILE
 LOOPS = SCANS | WHILE
 COND = _kind("cond")
 LINEAR_SOLVE = _kind("custom_linear_solve")
@@ -144,6 +146,9 @@ JOINTLY_LINEAR = _kind(
     " sub transpose"
 )
 
+# These give zeros from zeros.
+KEEP_ZEROS = BROADCAST | CAST | _kind("pvary")
+
 # Devices.
 DEVICE_PUT = _kind("device_put")
 PVARY = _kind("pvary")
@@ -193,4 +198,5 @@ PURE = (
     | SPMM
     | SDDMM
     | GRADKIT_SCAN
+    | GRADKIT_WHILE
 ) - STATEFUL

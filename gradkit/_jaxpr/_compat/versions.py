@@ -34,6 +34,11 @@ def row_type(stack: Value) -> Aval:
     return _from_core("mapped_aval")(stack.shape[0], 0, jax.typeof(stack))
 
 
+def stacked_type(row: Aval, length: int) -> Aval:
+    """The type of an array with `length` rows of this type."""
+    return _from_core("unmapped_aval")(length, 0, row)
+
+
 def closed(body: Jaxpr | ClosedJaxpr) -> ClosedJaxpr:
     """A program as a closed jaxpr. From jax 0.12 the two classes are one."""
     return cast(ClosedJaxpr, body) if is_closed(body) else ClosedJaxpr(cast(Jaxpr, body), ())
@@ -75,9 +80,12 @@ def uses_custom_vjp3() -> bool:
 
 def varying_axes(tree: PyTree) -> frozenset[AxisName]:
     """The `shard_map` axes over which any array in a pytree differs from device to device."""
-    avals: list[Aval] = list(map(jax.typeof, jax.tree.leaves(tree)))
-    each = [x.manual_axis_type.varying if hasattr(x, "manual_axis_type") else x.vma for x in avals]
-    return frozenset().union(*each)
+    return frozenset().union(*(varying_axes_of(jax.typeof(x)) for x in jax.tree.leaves(tree)))
+
+
+def varying_axes_of(aval: Aval) -> frozenset[AxisName]:
+    """`varying_axes` for an array of this type."""
+    return aval.manual_axis_type.varying if hasattr(aval, "manual_axis_type") else aval.vma
 
 
 def cast_to_varying(x: Value, axes: Sequence[AxisName]) -> Value:

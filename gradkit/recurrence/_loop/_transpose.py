@@ -9,8 +9,7 @@ from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
-from jax.extend.core import JaxprEqn
+from jax import Array
 
 from gradkit._core import Leaves, PyTree, merge, select, tree_like
 from gradkit._jaxpr import (
@@ -18,13 +17,11 @@ from gradkit._jaxpr import (
     Graph,
     Scan,
     Scope,
-    bind,
     evaluate,
-    kinds,
     plain_scan,
     zeros_of_type,
 )
-from gradkit.recurrence._schedule import SCATTERS, widen
+from gradkit.recurrence._schedule import add_in_place, widen
 
 
 def transposed(loop: Scan, linear: Sequence[bool], nonzero: Sequence[bool], *args: Array) -> Leaves:
@@ -98,28 +95,15 @@ def _only_segmented(loop: Scan) -> list[bool]:
 def _add_in_place(
     sums: Leaves, segmented: list[bool], cotangents: Callable[[], PyTree]
 ) -> tuple[Leaves, ...]:
-    """Adds a step's cotangents to `sums`, and returns the step's other cotangents too.
-
-    A segment's cotangent comes as an array of xs's size that is zero elsewhere. Adding that would
-    take time quadratic in the length, so the segment is added to its own rows of the sum.
-    """
+    """Adds a step's cotangents to `sums`, and returns the step's other cotangents too."""
     program, shapes = jax.make_jaxpr(cotangents, return_shape=True)()
     graph = Graph(program)
     env = dict(graph.constants)
     rest = graph.compute(graph.outputs[len(sums) :], env, also=graph.effects)
 
     def add(total: Array, atom: Atom, once: bool) -> Array:
-        eqn = graph.producer(atom)
-        if not (once and eqn is not None and eqn in SCATTERS):
-            return _add(total, graph.compute([atom], env)[0])
-        return _scatter_into(total, eqn, graph.compute(eqn.invars[1:], env))
+        if once:
+            return add_in_place(graph, env, total, atom)
+        return _add(total, graph.compute([atom], env)[0])
 
     return list(map(add, sums, graph.outputs, segmented)), *tree_like(shapes[1:], rest)
-
-
-def _scatter_into(total: Array, eqn: JaxprEqn, operands: Leaves) -> Array:
-    if eqn in kinds.DYNAMIC_UPDATE_SLICE:
-        update, *corner = operands
-        rows = lax.dynamic_slice(total, corner, update.shape, allow_negative_indices=False)
-        operands = [rows + update, *corner]
-    return bind(eqn, [total, *operands])[0]

@@ -25,7 +25,9 @@ from gradkit.recurrence._schedule._cost import (
     weight_product,
 )
 from gradkit.recurrence._schedule._explain import describe
+from gradkit.recurrence._schedule._in_place import add_in_place
 from gradkit.recurrence._schedule._plan import Plan, decide
+from gradkit.recurrence._schedule._segments import segment_length
 from gradkit.recurrence._schedule._stacks import empty_stack, put_rows, take_rows
 from gradkit.recurrence._schedule._step_graph import StepGraph, can_recompute, holds_state
 
@@ -44,6 +46,7 @@ __all__ = [
     "StepGraph",
     "Target",
     "Task",
+    "add_in_place",
     "can_recompute",
     "decide",
     "describe",
@@ -52,6 +55,7 @@ __all__ = [
     "holds_state",
     "operation_count",
     "put_rows",
+    "segment_length",
     "take_rows",
     "weight_product",
     "widen",

@@ -10,9 +10,6 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 from gradkit._core import Leaves, is_inexact
 from gradkit._jaxpr import Atom, Graph, Scan, aval_of, is_threefry_key, kinds, nested, variables
 
-# These give zeros from zeros.
-_KEEP_ZEROS = kinds.BROADCAST | kinds.CAST | kinds.PVARY
-
 
 def holds_state(eqn: JaxprEqn) -> bool:
     """Whether `eqn` is or holds an operation that gives another result each time it runs."""
@@ -95,14 +92,6 @@ class StepGraph(Graph):
     def weight_side(self, product: JaxprEqn) -> int:
         """Which operand of a product with a weight is that weight: 0 or 1."""
         return int(self.varies(product.invars[0]))
-
-    def is_zeros(self, atom: Atom) -> bool:
-        """Whether `atom` is a literal zero, perhaps broadcast or cast."""
-        while (eqn := self.producer(atom)) is not None:
-            if eqn not in _KEEP_ZEROS:
-                return False
-            atom = eqn.invars[0]
-        return isinstance(atom, Literal) and not aval_of(atom).shape and bool(atom.val == 0)
 
     def environment(self, consts: Leaves) -> dict[Var, Array]:
         """Values for the variables that no equation makes and no step changes."""
