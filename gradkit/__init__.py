@@ -2,7 +2,16 @@
 
 from gradkit import analog, diagnose, external, nn, recurrence, sparse, surrogate
 from gradkit.diagnose import assert_grad, check_grad, find_nan, grad_flow, tap
-from gradkit.recurrence import Last, Sliding, Snapshots, reverse_mode, scan, tbptt, while_loop
+from gradkit.recurrence import (
+    Last,
+    Sliding,
+    Snapshots,
+    replace_scans,
+    reverse_mode,
+    scan,
+    tbptt,
+    while_loop,
+)
 from gradkit.rules import Op, forward_mode, op, override, registry
 from gradkit.train import FitResult, NonFiniteError, fit
 
@@ -29,6 +38,7 @@ __all__ = [
     "override",
     "recurrence",
     "registry",
+    "replace_scans",
     "reverse_mode",
     "scan",
     "sparse",

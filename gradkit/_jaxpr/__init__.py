@@ -68,6 +68,7 @@ from gradkit._jaxpr._interpreter import Analysis, Interpreter
 from gradkit._jaxpr._linearity import AffineError, NotLinearError, check_linear
 from gradkit._jaxpr._lines import (
     callee,
+    calling_lines,
     library_call,
     line_of,
     same_location,
@@ -154,6 +155,7 @@ __all__ = [
     "bind",
     "bodies",
     "callee",
+    "calling_lines",
     "can_be_own",
     "check_linear",
     "closed",

@@ -19,14 +19,16 @@ R = TypeVar("R")
 _NAMED_CALLS = kinds.JIT | kinds.CUSTOM_CALLS
 
 
-def user_lines(*paths: Path) -> list[Line]:
-    """The calls that lead to the equations, innermost first.
+def calling_lines(*paths: Path) -> list[Line]:
+    """The calls that lead to the equations, innermost first, outside JAX, gradkit and Python."""
+    lines = (line for path in paths for line in _lines(path) if not is_framework_file(line.file))
+    return list(dict.fromkeys(lines))
 
-    Lines in installed packages are listed only if no line of the user's own code is among them.
-    """
-    lines = [line for path in paths for line in _lines(path) if not is_framework_file(line.file)]
-    users = [line for line in lines if not is_library_file(line.file)]
-    return list(dict.fromkeys(users or lines))
+
+def user_lines(*paths: Path) -> list[Line]:
+    """`calling_lines` in the user's own code, or if there are none, in installed packages."""
+    lines = calling_lines(*paths)
+    return [line for line in lines if not is_library_file(line.file)] or lines
 
 
 def line_of(path: Path) -> str:

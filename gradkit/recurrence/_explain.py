@@ -1,28 +1,32 @@
 """`gk.recurrence.explain`, which plans each loop of a function as lowering would."""
 
+import os
 from collections.abc import Callable
 
 import jax
 
 from gradkit._core import PyTree
-from gradkit._jaxpr import Scan, kinds, nested, pruned, traced_call
+from gradkit._jaxpr import Path, Scan, Site, kinds, nested, pruned, traced_call, user_lines
 from gradkit.recurrence._backends import BACKENDS
+from gradkit.recurrence._found import ScanInfo, lax_scans
 from gradkit.recurrence._schedule import PLATFORMS, Target, decide, describe
 
 
 def explain(fn: Callable[..., PyTree], *args: PyTree, platform: str | None = None) -> str:
     """Says, for each `gk.scan` in `fn(*args)`, which products leave the loop, which stay, and why.
 
-    Nothing is compiled or run. The text is for people, and its wording may change.
+    It also lists each `lax.scan`, as `where` in `gk.replace_scans` would see it. Nothing is
+    compiled or run. The text is for people, and its wording may change.
 
     Args:
-        fn: A function that calls `gk.scan`. Pass `jax.grad(loss)` to see the backward loops too.
+        fn: A function that has scans. Pass `jax.grad(loss)` to see the backward loops too.
         *args: Example arguments for `fn`.
         platform: "cpu", "gpu" or "tpu", which this machine need not have. The default is the
             platform that JAX uses.
 
     Returns:
-        One heading for each loop, and under it one line for each of the step's products.
+        One heading for each `gk.scan`, and under it one line for each of the step's products.
+        After those comes one line for each `lax.scan`.
 
     Example:
         >>> def run(w, xs):
@@ -37,10 +41,24 @@ def explain(fn: Callable[..., PyTree], *args: PyTree, platform: str | None = Non
     target = Target(PLATFORMS[platform])
     program, _ = traced_call(lambda: fn(*args))
     # jit removes dead code before the loops are planned.
-    eqns = [path[-1] for path in nested(pruned(program).jaxpr.eqns)]
+    paths = (path for path in nested(pruned(program).jaxpr.eqns) if path[-1] in kinds.GRADKIT_SCAN)
     texts = []
-    for number, eqn in enumerate((eqn for eqn in eqns if eqn in kinds.GRADKIT_SCAN), 1):
-        loop = Scan.of(eqn.params)
-        decision = decide(loop, target, eqn.params["memory_budget"], BACKENDS)
-        texts.append(f"Loop {number}: {describe(loop, decision)}")
-    return "\n".join(texts) or "There is no loop that gk.scan could split."
+    for number, path in enumerate(paths, 1):
+        loop = Scan.of(path[-1].params)
+        decision = decide(loop, target, path[-1].params["memory_budget"], BACKENDS)
+        texts.append(f"Loop {number} ({_place(path)}): {describe(loop, decision)}")
+    texts = texts or ["There is no loop that gk.scan could split."]
+    return "\n".join([*texts, *map(_describe_lax_scan, lax_scans(program))])
+
+
+def _place(path: Path) -> str:
+    info = ScanInfo.of(path)
+    return f"{os.path.basename(info.file)}:{info.line}"
+
+
+def _describe_lax_scan(site: Site) -> str:
+    info, own = ScanInfo.of(site.path), user_lines(site.path)
+    text = f"lax.scan of {info}"
+    if own and (own[0].file, own[0].number) != (info.file, info.line):
+        text += f", called from {own[0].file}:{own[0].number}"
+    return f"{text}, inside {site.obstacle()}" if site.barriers else text

@@ -8,6 +8,7 @@ With `Snapshots`, only some of the carries between segments are kept.
 """
 
 import math
+import operator
 import warnings
 from functools import partial
 
@@ -111,7 +112,7 @@ def _in_segments(
     left, segments = length - count * size, Timeline(count, time.reverse, split=time.split)
     segment = partial(time.of(size).run, body)
     if not snapshots:
-        segment = jax.checkpoint(segment, prevent_cse=count == 1)
+        segment = _checkpointed(segment, prevent_cse=count == 1)
 
     def indexed(carry: Carry, start: Array) -> tuple[Carry, PyTree]:
         # A slice of all whole segments would be a copy of that much of xs.
@@ -131,6 +132,27 @@ def _in_segments(
     with steps_from("rest", count * size):
         carry, rest = time.of(left).run(body, carry, time.take(xs, time.length - left, left))
     return carry, time.join(ys, rest)
+
+
+def _checkpointed(segment: Step, prevent_cse: bool) -> Step:
+    """`jax.checkpoint`, but a leaf of the carry that comes back unchanged is seen to do so.
+
+    `lax.scan` then makes it a const, and does not store it for each segment. Flax NNX keeps a
+    model's weights in the carry.
+    """
+    unchanged: list[PyTree] = []
+
+    @partial(jax.checkpoint, prevent_cse=prevent_cse)
+    def run(carry: Carry, xs: PyTree) -> tuple[Carry, PyTree]:
+        new, ys = segment(carry, xs)
+        unchanged[:] = [jax.tree.map(operator.is_, carry, new)]
+        return new, ys
+
+    def forwarding(carry: Carry, xs: PyTree) -> tuple[Carry, PyTree]:
+        new, ys = run(carry, xs)
+        return jax.tree.map(lambda same, a, b: a if same else b, *unchanged, carry, new), ys
+
+    return forwarding
 
 
 def _segments(
