@@ -8,13 +8,14 @@ from measure import Compiled, check_equal, describe_machine, header, median_race
 
 import gradkit as gk
 
-# Steps, batch and width.
-SHAPES = [(128, 16, 256), (256, 32, 128), (64, 32, 512), (200, 8, 128)]
+# Steps, batch and width of the five workloads of scan.py.
+SHAPES = [(20, 20, 200), (35, 20, 650), (128, 8, 512), (100, 32, 256), (512, 1, 128)]
 
 
 def linen_rnn(cell, xs):
     model = linen.RNN(cell(xs.shape[-1]))
-    return model.init(jax.random.key(0), xs), lambda params, xs: (model.apply(params, xs) ** 2).mean()
+    params = model.init(jax.random.key(0), xs)
+    return params, lambda params, xs: (model.apply(params, xs) ** 2).mean()
 
 
 def nnx_rnn(cell, xs):
@@ -54,7 +55,11 @@ def speed_table():
 def memory_table(length=1000):
     xs = inputs(length, 16, 128)
     params, loss = nnx_rnn(nnx.LSTMCell, xs)
-    options = {"no option": None, '`checkpoint="auto"`': "auto", "`gk.Snapshots(8)`": gk.Snapshots(8)}
+    options = {
+        "no option": None,
+        '`checkpoint="auto"`': "auto",
+        "`gk.Snapshots(8)`": gk.Snapshots(8),
+    }
     contenders = {"Unchanged": gradient(loss, params, xs)}
     for name, checkpoint in options.items():
         replaced = gk.replace_scans(loss, checkpoint=checkpoint)

@@ -16,6 +16,7 @@ from gradkit._jaxpr._compat.conventions import (
     name_of,
     params_of,
     partial_jvps,
+    refuses_while_loop,
     runs_backward,
     wrapped_functions,
 )
@@ -102,16 +103,17 @@ from gradkit._jaxpr._primitive import (
     zeros_of_type,
 )
 from gradkit._jaxpr._remat3 import with_older_checkpoints
-from gradkit._jaxpr._rewriter import Replacer, Rewriter, inline, rescan
+from gradkit._jaxpr._rewriter import Replacer, Rewriter, inline, rescan, rewhile
 from gradkit._jaxpr._scan_rules import ScanLike
 from gradkit._jaxpr._search import Site, differentiated, has_own_rule, nested, sites
-from gradkit._jaxpr._step_numbers import UserLoop, in_blocks, steps_from, user_loops
+from gradkit._jaxpr._step_numbers import UserLoop, in_blocks, is_user_loop, steps_from, user_loops
 from gradkit._jaxpr._vmaps import Vmap, vmaps_of
 from gradkit._jaxpr._while_rules import (
     as_own,
     can_be_own,
     compound,
     plain_while,
+    pointing_to_reverse_mode,
     vmapped,
     while_jvp,
     with_dims,
@@ -187,6 +189,7 @@ __all__ = [
     "is_reference",
     "is_threefry_key",
     "is_tracing",
+    "is_user_loop",
     "is_zero",
     "kinds",
     "leaves_alike_on_mesh",
@@ -204,10 +207,13 @@ __all__ = [
     "partial_jvps",
     "plain_scan",
     "plain_while",
+    "pointing_to_reverse_mode",
     "pruned",
     "read",
+    "refuses_while_loop",
     "rescan",
     "restricted",
+    "rewhile",
     "row_type",
     "runs_backward",
     "same_location",

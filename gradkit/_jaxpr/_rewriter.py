@@ -60,12 +60,8 @@ class Rewriter(Interpreter[Value]):
         return rescan(self.eqn, scan, args, lambda inputs, _: self.run(scan.body, inputs))
 
     def while_loop(self, loop: While, args: list[Value]) -> Leaves:
-        # `lax.while_loop` would refuse the test of a loop under vmap, which is no scalar.
         body = trace(lambda *inputs: self.run(loop.body, inputs), loop.body.in_avals)
-        test_consts, consts, carry = loop.inputs(args)
-        consts = [*body.consts, *consts]
-        params = {"body_jaxpr": constants_as_inputs(body), "body_nconsts": len(consts)}
-        return self._rebound(params, [*test_consts, *consts, *carry])
+        return _with_programs(self.eqn, loop, loop.test, body, args)
 
     def cond(self, cond: Cond, args: list[Value]) -> Leaves:
         if cond.platforms is not None:
@@ -114,6 +110,36 @@ def rescan(
 
     with located(eqn):
         return evaluate(trace(loop, []), [], as_before)
+
+
+def rewhile(
+    eqn: JaxprEqn, loop: While, args: Leaves, step: Callable[[list[Value], Value], Leaves]
+) -> tuple[list[Value], Value]:
+    """The results of a while loop with another body, and the number of iterations of each row.
+
+    Args:
+        step: From the body's inputs and the number of iterations so far, to its outputs.
+    """
+    zero = jax.numpy.zeros(loop.rows, "int32")
+    count = jax.typeof(zero)
+    test = trace(lambda *inputs: evaluate(loop.test, inputs[:-1]), [*loop.test.in_avals, count])
+
+    def counting(*inputs: Value) -> Leaves:
+        return [*step(list(inputs[:-1]), inputs[-1]), inputs[-1] + 1]
+
+    body = trace(counting, [*loop.body.in_avals, count])
+    *outs, total = _with_programs(eqn, loop, test, body, [*args, zero])
+    return outs, total
+
+
+def _with_programs(
+    eqn: JaxprEqn, loop: While, test: ClosedJaxpr, body: ClosedJaxpr, args: Leaves
+) -> list[Value]:
+    # `lax.while_loop` would refuse the test of a loop under vmap, which is no scalar.
+    test_consts, consts, carry = loop.inputs(args)
+    consts = [*body.consts, *consts]
+    new = While(test, constants_as_inputs(body), len(test_consts), len(consts))
+    return bind(eqn.replace(params=eqn.params | new.params), [*test_consts, *consts, *carry])
 
 
 class Replacer(Rewriter):

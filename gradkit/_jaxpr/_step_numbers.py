@@ -43,11 +43,21 @@ class UserLoop:
     _first: int = 0
     _blocks: list[tuple[int, ...]] = field(default_factory=list)
 
+    @property
+    def has_steps(self) -> bool:
+        """Whether the last piece runs the steps themselves, and not blocks of them."""
+        return len(self.pieces) > len(self._blocks)
+
     def step(self, counts: Sequence[Value]) -> Value:
         """The step that runs once each piece has done so many iterations, which may be arrays."""
         pairs = zip(counts, self._blocks, strict=False)
         starts = [np.minimum(count * stride, latest) for count, (stride, latest) in pairs]
         return self._first + sum(starts) + sum(counts[len(starts) :])
+
+
+def is_user_loop(eqn: JaxprEqn) -> bool:
+    """Whether an equation is a loop whose iterations are steps, or blocks of steps, in order."""
+    return eqn in kinds.LOOPS and not Scope.SCHEDULE.is_on(eqn)
 
 
 def user_loops(path: Sequence[JaxprEqn]) -> list[UserLoop]:
@@ -59,7 +69,7 @@ def user_loops(path: Sequence[JaxprEqn]) -> list[UserLoop]:
             loop._first += first
             loop.continued |= not loop.pieces
         blocks = next(iter(Scope.BLOCKS.numbers(eqn)), blocks)
-        if eqn not in kinds.LOOPS:
+        if not is_user_loop(eqn):
             continue
         loop.pieces.append(eqn)
         if blocks:

@@ -5,7 +5,8 @@ lowered so that it can have rules of its own. The other functions apply one of t
 while loop to a `While`, and give the result as a `While` again.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -18,7 +19,7 @@ from jax.interpreters import partial_eval as pe
 from gradkit._core import Aval, Leaves, Value
 from gradkit._jaxpr._compat import kinds
 from gradkit._jaxpr._compat.checkify import Checkable
-from gradkit._jaxpr._compat.conventions import has_plain_effects
+from gradkit._jaxpr._compat.conventions import has_plain_effects, refuses_while_loop
 from gradkit._jaxpr._compat.versions import is_tracing
 from gradkit._jaxpr._control_flow import While
 from gradkit._jaxpr._evaluate import trace
@@ -135,6 +136,20 @@ def can_be_own(eqn: JaxprEqn) -> bool:
     return eqn in kinds.LAX_WHILE and arrays and has_plain_effects(eqn)
 
 
+@contextmanager
+def pointing_to_reverse_mode() -> Iterator[None]:
+    """Adds gradkit's remedy to JAX's refusal of reverse mode through a while loop."""
+    try:
+        yield
+    except ValueError as error:
+        if not refuses_while_loop(error) or "gk.reverse_mode" in str(error):
+            raise
+        raise ValueError(
+            f"{error} Or wrap the function that is differentiated in gk.reverse_mode, which gives "
+            "each of its while loops a reverse mode, with no change to its code."
+        ) from error
+
+
 def plain_while(*args: Value, **params: Any) -> Leaves:
     """Binds JAX's while loop. Unlike `lax.while_loop`, it takes a test with one flag per row."""
     return while_p.bind(*args, **params)
@@ -167,9 +182,9 @@ def with_dims(values: Leaves, old: Dims, new: Dims, axis: MappedAxis) -> list[Va
         if source == target:
             return x
         (x,) = batch_first([x], [source], axis.size)
-        return jax.numpy.moveaxis(
-            x if source is not None else sharded_like_batch(x, axis), 0, target
-        )
+        x = x if source is not None else sharded_like_batch(x, axis)
+        assert target is not None
+        return jax.numpy.moveaxis(x, 0, target)
 
     return list(map(moved, values, old, new))
 

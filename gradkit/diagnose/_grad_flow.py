@@ -2,48 +2,43 @@
 
 import functools
 import warnings
-from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, replace
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, JaxprEqn
+from jax.extend.core import ClosedJaxpr
 
-from gradkit._core import Aval, Leaves, Value, merge, select
+from gradkit._core import Value, merge, select
 from gradkit._jaxpr import (
-    Call,
-    Opaque,
-    Path,
-    Rewriter,
     Scan,
-    While,
-    bind,
-    bodies,
     control_flow,
-    differentiated,
-    name_of,
-    rescan,
+    pointing_to_reverse_mode,
     sites,
     trace,
     user_loops,
 )
 from gradkit.diagnose._arguments import Arguments, loss_of
 from gradkit.diagnose._flow import Flow
+from gradkit.diagnose._probes import Probe, Prober, find_probes, lengths
 from gradkit.diagnose._tap import is_dropped, marking_dropped_taps, tap_p
 
 
-def grad_flow(loss: Callable[..., Any]) -> Callable[..., Flow]:
+def grad_flow(loss: Callable[..., Any], *, carries: bool | None = None) -> Callable[..., Flow]:
     """Makes a function that gives the gradient of a loss at each `gk.tap` in it.
 
     The gradient at a tap inside loops has one leading axis for each loop, outermost first, and
     ordered as a scan's ys are. A name that is tapped several times gets one more axis before
-    those, in the order of the calls.
+    those, in the order of the calls. The axis for a `gk.while_loop` is as long as the most
+    iterations that the loop takes. The loss runs once more to count them, which `jit` cannot do.
 
     Args:
         loss: A function that returns a scalar, or a tuple that begins with one.
+        carries: Whether to also give the gradient of the carry that enters each step of each loop,
+            under a name such as "carry at model.py:12". That needs no tap, so it works on a
+            library's loops. By default they are given if the loss has no tap.
 
     Returns:
         A function that takes the arguments of `loss` and returns a `Flow`. It works under `jit`.
@@ -78,51 +73,26 @@ def grad_flow(loss: Callable[..., Any]) -> Callable[..., Flow]:
             raise TypeError(f"The loss must be a scalar, but is {program.out_avals[0]}.")
         for sentence in _missed(program):
             warnings.warn(f"grad_flow: {sentence}", stacklevel=2)
-        taps = _find(program, (), (), Counter())
+        untapped = not any(site.path[-1].primitive is tap_p for site in sites(program.jaxpr.eqns))
+        probes = find_probes(program, untapped if carries is None else carries)
+        counts = lengths(program, point, probes)
 
         def probed(point: list[Value], zeros: list[Value]) -> Any:
-            return _Prober({tap.path: zero for tap, zero in zip(distinct, zeros, strict=True)}).run(
-                program, point
-            )[0]
+            return Prober(dict(zip(probes, zeros, strict=True))).run(program, point)[0]
 
-        distinct = list({tap.path: tap for tap in taps}.values())
-        zeros = [tap.zeros() for tap in distinct]
-        total, (grads, found) = jax.value_and_grad(probed, (0, 1))(point, zeros)
-        cotangents, depths = _gathered(distinct, found)
+        zeros = [
+            jnp.zeros(
+                [*(counts[path] for path in probe.loops()), *probe.aval.shape], probe.aval.dtype
+            )
+            for probe in probes
+        ]
+        with pointing_to_reverse_mode():
+            total, (grads, found) = jax.value_and_grad(probed, (0, 1))(point, zeros)
+        cotangents, depths = _gathered(probes, found)
         grads = arguments.filled(merge(perturbed, grads, [None] * len(fixed)), others=False)
         return Flow(cotangents, depths, total, grads[0] if args else None)
 
     return flow
-
-
-@dataclass(frozen=True)
-class _Tap:
-    """A tap's equation. Those with the same `call` are one call, run by different equations."""
-
-    path: Path
-    call: Hashable
-
-    def loops(self) -> list[Scan]:
-        return [node for node in map(control_flow, self.path) if isinstance(node, Scan)]
-
-    def zeros(self) -> Any:
-        aval: Aval = self.path[-1].outvars[0].aval
-        return jnp.zeros([*(loop.length for loop in self.loops()), *aval.shape], aval.dtype)
-
-    def steps(self) -> list[tuple[np.ndarray, bool]]:
-        """For each of the user's loops, the step of each row of `zeros`, and its `reverse`."""
-        loops, result = self.loops(), []
-        grid = np.indices([loop.length for loop in loops])
-        counts = [lp.length - 1 - i if lp.reverse else i for lp, i in zip(loops, grid, strict=True)]
-        for loop in user_loops(self.path):
-            count = len(loop.pieces)
-            result.append((loop.step(counts[:count]), loops[0].reverse))
-            counts, loops = counts[count:], loops[count:]
-        return result
-
-
-def _has_tap(eqn: JaxprEqn) -> bool:
-    return any(x.primitive is tap_p and not is_dropped((x,)) for x in differentiated([eqn]))
 
 
 def _missed(program: ClosedJaxpr) -> list[str]:
@@ -143,85 +113,28 @@ def _missed(program: ClosedJaxpr) -> list[str]:
     return list(dict.fromkeys(sentences))
 
 
-def _find(body: ClosedJaxpr, path: Path, loops: tuple[int, ...], seen: Counter[Any]) -> list[_Tap]:
-    """The taps in call order. `seen` counts the loops and the taps so far in one step."""
-    taps = []
-    for eqn in filter(_has_tap, body.jaxpr.eqns):
-        here, node = (*path, eqn), control_flow(eqn)
-        if eqn.primitive is tap_p:
-            if is_dropped(here):
-                continue
-            key = eqn.params["name"], eqn.params["leaf"]
-            seen[key] += 1
-            taps.append(_Tap(here, (loops, seen[key])))
-        elif isinstance(node, Scan):
-            loop = user_loops(here)[-1]
-            begins = len(loop.pieces) == 1
-            seen["loops"] += begins and not loop.continued
-            inner = (*loops, seen["loops"]) if begins else loops
-            taps += _find(node.body, here, inner, Counter())
-        else:
-            # One branch of a cond runs, so the first tap of each is the same call.
-            start = seen.copy()
-            for branch in bodies(eqn):
-                own = start.copy()
-                taps += _find(branch, here, loops, own)
-                seen |= own
-    return taps
+def _steps(probe: Probe, counts: Sequence[int]) -> list[tuple[np.ndarray, bool]]:
+    """For each of the user's loops, the step of each row of a probe's zeros, and its `reverse`."""
+    nodes = (control_flow(path[-1]) for path in probe.loops())
+    flags = [isinstance(node, Scan) and node.reverse for node in nodes]
+    triples = zip(np.indices(counts), counts, flags, strict=True)
+    done, result = [count - 1 - i if reverse else i for i, count, reverse in triples], []
+    for loop in user_loops(probe.path):
+        size = len(loop.pieces)
+        result.append((loop.step(done[:size]), flags[0]))
+        done, flags = done[size:], flags[size:]
+    return result
 
 
-class _Prober(Rewriter):
-    """Runs a program, adding an array of zeros at each tap. Their gradients are the cotangents."""
-
-    name = "grad_flow"
-
-    def __init__(self, zeros: dict[Path, Value]) -> None:
-        """Each array has a leading axis for each scan on the path to its tap."""
-        self._zeros = zeros
-
-    def equation(self, args: list[Value]) -> Leaves:
-        if self.path in self._zeros:
-            return [args[0] + self._zeros[self.path]]
-        return super().equation(args) if self._taps_inside() else bind(self.eqn, args)
-
-    def call(self, call: Call, args: list[Value]) -> Leaves:
-        # The zeros are traced, and so cannot be brought into a jit that has shardings.
-        return super().call(replace(call, has_shardings=False), args)
-
-    def scan(self, scan: Scan, args: list[Value]) -> Leaves:
-        stacks, paths = self._zeros, self._taps_inside()
-
-        def step(inputs: list[Value], rows: Leaves) -> Leaves:
-            self._zeros = dict(zip(paths, rows, strict=True))
-            return self.run(scan.body, inputs)
-
-        outs = rescan(self.eqn, scan, args, step, [stacks[path] for path in paths])
-        self._zeros = stacks
-        return outs
-
-    def while_loop(self, loop: While, args: list[Value]) -> Leaves:
-        raise NotImplementedError(
-            "grad_flow cannot reach a tap inside while. Use a scan, or tap a value outside it."
-        )
-
-    def opaque(self, opaque: Opaque, args: list[Value]) -> Leaves:
-        raise NotImplementedError(
-            f"grad_flow cannot reach a tap inside {name_of(self.eqn)}. Tap a value outside it."
-        )
-
-    def _taps_inside(self) -> list[Path]:
-        return [path for path in self._zeros if path[: len(self.path)] == self.path]
-
-
-def _gathered(taps: list[_Tap], found: list[Value]) -> tuple[dict[str, Any], dict[str, int]]:
+def _gathered(probes: list[Probe], found: list[Value]) -> tuple[dict[str, Any], dict[str, int]]:
     """The cotangents by name, and how many leading axes each has for calls and loops."""
     parts: Any = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
     trees: dict[str, Any] = {}
-    for tap, cotangent in zip(taps, found, strict=True):
-        name, tree, leaf = (tap.path[-1].params[key] for key in ("name", "tree", "leaf"))
+    for probe, cotangent in zip(probes, found, strict=True):
+        name, tree = probe.name, probe.tree
         if trees.setdefault(name, tree) != tree:
             raise ValueError(f"The taps named {name!r} hold both {trees[name]} and {tree}.")
-        parts[name][leaf][tap.call].append((tap, cotangent))
+        parts[name][probe.leaf][probe.call].append((probe, cotangent))
     cotangents, depths = {}, {}
     for name, leaves in parts.items():
         stacks: list[Value] = [None] * trees[name].num_leaves
@@ -234,18 +147,18 @@ def _gathered(taps: list[_Tap], found: list[Value]) -> tuple[dict[str, Any], dic
     return cotangents, depths
 
 
-def _by_step(name: str, pieces: list[tuple[_Tap, Any]]) -> Any:
+def _by_step(name: str, pieces: list[tuple[Probe, Any]]) -> Any:
     """Joins the cotangents of one call. Where sliding windows repeat a step, they add."""
     first, cotangent = pieces[0]
-    if len(pieces) == 1 and len(first.steps()) == len(first.loops()):
+    if len(pieces) == 1 and len(user_loops(first.path)) == len(first.loops()):
         return cotangent
-    shapes = [x.shape[len(tap.loops()) :] for tap, x in pieces]
+    shapes = [probe.aval.shape for probe, _ in pieces]
     _require_alike(name, shapes)
-    steps = [tap.steps() for tap, _ in pieces]
-    lengths = np.max([[step.max(initial=-1) + 1 for step, _ in each] for each in steps], axis=0)
-    total = jnp.zeros((*lengths.astype(int), *shapes[0]), cotangent.dtype)
+    steps = [_steps(probe, x.shape[: len(probe.loops())]) for probe, x in pieces]
+    sizes = np.max([[step.max(initial=-1) + 1 for step, _ in each] for each in steps], axis=0)
+    total = jnp.zeros((*sizes.astype(int), *shapes[0]), cotangent.dtype)
     for each, (_, x) in zip(steps, pieces, strict=True):
-        pairs = zip(each, lengths, strict=True)
+        pairs = zip(each, sizes, strict=True)
         total = total.at[tuple(n - 1 - i if reverse else i for (i, reverse), n in pairs)].add(x)
     return total
 

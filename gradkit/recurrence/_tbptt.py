@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gradkit._core import Carry, PyTree
-from gradkit._jaxpr import in_blocks, steps_from, varying, varying_axes
+from gradkit._jaxpr import in_blocks, pointing_to_reverse_mode, steps_from, varying, varying_axes
 from gradkit.recurrence._options import (
     check_concrete_length,
     checked_flags,
@@ -68,6 +68,7 @@ def tbptt(
     """
     window = positive_integer("window", window)
 
+    @pointing_to_reverse_mode()
     def value_and_grad(
         params: PyTree,
         carry: Carry,

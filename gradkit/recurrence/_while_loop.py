@@ -19,6 +19,7 @@ from gradkit._jaxpr import (
     kinds,
     line_of,
     marker,
+    pointing_to_reverse_mode,
     traced_call,
 )
 from gradkit.recurrence._options import Last, Snapshots
@@ -102,7 +103,7 @@ def reverse_mode(
 
     @functools.wraps(fn, updated=())
     def in_both_modes(*args: Any, **kwargs: Any) -> Any:
-        with jax.disable_jit(False):
+        with jax.disable_jit(False), pointing_to_reverse_mode():
             program, rebuild = traced_call(lambda: fn(*args, **kwargs))
         return rebuild(evaluate(with_reverse_mode(program, edit), []))
 
@@ -117,7 +118,7 @@ def _options(checkpoint: object, truncate: object) -> Options:
         )
     if not (truncate is None or isinstance(truncate, Last)):
         raise TypeError(f"A while loop's truncate must be gk.Last(k), but is {truncate!r}.")
-    return Options((checkpoint or _DEFAULT).n, truncate and truncate.rho)
+    return Options((checkpoint or _DEFAULT).n, None if truncate is None else truncate.rho)
 
 
 def _edit(options: Options, eqn: JaxprEqn) -> JaxprEqn:

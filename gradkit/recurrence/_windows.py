@@ -110,7 +110,7 @@ def _in_segments(
     # With snapshots the last segment is always apart, so that every length gives one program.
     count = (length - 1 if snapshots else length) // size
     left, segments = length - count * size, Timeline(count, time.reverse, split=time.split)
-    segment = partial(time.of(size).run, body)
+    segment: Step = partial(time.of(size).run, body)
     if not snapshots:
         segment = _checkpointed(segment, prevent_cse=count == 1)
 

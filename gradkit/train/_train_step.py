@@ -11,6 +11,7 @@ from jax import Array
 from jax.tree_util import keystr
 
 from gradkit._core import PyTree, same_structure
+from gradkit._jaxpr import pointing_to_reverse_mode
 from gradkit.sparse import _is_rows as is_rows
 from gradkit.train._overflow import applied, watched
 
@@ -68,9 +69,8 @@ class TrainStep:
             loss, (carry, aux, grads) = evaluate(state.params)
             _check_like(grads, state.params, "grads", "params")
         else:
-            (loss, (carry, aux, _)), grads = jax.value_and_grad(evaluate, has_aux=True)(
-                state.params
-            )
+            gradient = pointing_to_reverse_mode()(jax.value_and_grad(evaluate, has_aux=True))
+            (loss, (carry, aux, _)), grads = gradient(state.params)
 
         leaves = jax.tree.leaves_with_path(grads, is_leaf=is_rows)
         self.checked = ("the loss", *(f"the gradient of params{keystr(p)}" for p, _ in leaves))

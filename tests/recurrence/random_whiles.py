@@ -8,6 +8,7 @@ from jax import lax
 from tests.helpers import normal
 
 SIZE = 3
+LIMIT = 24
 
 
 def python_loop(cond_fun, body_fun, carry, last=None):
@@ -72,3 +73,45 @@ def problem(seed):
         return loop(lambda state: state["i"] < limit, body, start)
 
     return run, params, normal(rng, SIZE)
+
+
+def fixed(cond_fun, body_fun, carry):
+    """A while loop of at most `LIMIT` steps, as a scan that JAX can differentiate."""
+
+    def step(carry, _):
+        return lax.cond(cond_fun(carry), body_fun, lambda same: same, carry), None
+
+    return lax.scan(step, carry, length=LIMIT)[0]
+
+
+def damped(loop, w, x, count):
+    """A scalar from `count` steps, each of which matters to its gradient."""
+
+    def body(state):
+        i, h = state
+        return i + 1, h + jnp.sin(h @ w + i) / 8
+
+    return (loop(lambda state: state[0] < count, body, (count * 0, x))[1] ** 2).sum()
+
+
+def fixed_point(loop, update, start):
+    return loop(lambda x: abs(update(x) - x) > 1e-6, update, start)
+
+
+def counting(calls, x):
+    """sin(x), by a callback that appends to `calls` each time that the program runs it."""
+
+    def on_host(x):
+        calls.append(x)
+        return np.sin(x), np.cos(x)
+
+    @jax.custom_jvp
+    def both(x):
+        return jax.pure_callback(on_host, (jax.typeof(x),) * 2, x)
+
+    @both.defjvp
+    def _(primals, tangents):
+        sin, cos = both(*primals)
+        return (sin, cos), (cos * tangents[0], -sin * tangents[0])
+
+    return both(jnp.float32(x))[0]

@@ -1,4 +1,4 @@
-"""Cells from Flax and Equinox, unmodified."""
+"""Cells and whole loops from other libraries, unmodified."""
 
 from functools import partial
 
@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 
 import gradkit as gk
-from tests.helpers import assert_close, normal, score
+from tests.helpers import assert_close, normal, score, temp_bytes
 
 linen = pytest.importorskip("flax.linen")
 nnx = pytest.importorskip("flax.nnx")
@@ -56,3 +56,66 @@ def test_equals_lax_scan(make, plans):
 
     assert_close(*(jax.jit(partial(derivatives, s))(params) for s in (gk.scan, lax.scan)), 5e-4)
     assert plans
+
+
+def linen_rnn():
+    model = linen.RNN(linen.OptimizedLSTMCell(H), time_major=True)
+    lengths = jnp.array([9, 3, 5, 1])
+    return model.init(KEY, XS), lambda p: model.apply(p, XS, seq_lengths=lengths, return_carry=True)
+
+
+def nnx_rnn(xs=XS):
+    model = nnx.RNN(nnx.GRUCell(H, H, rngs=nnx.Rngs(0)), time_major=True)
+    graph, params, rest = nnx.split(model, nnx.Param, ...)
+    return params, lambda params: nnx.merge(graph, params, rest, copy=True)(xs)
+
+
+def rlax_returns():
+    rlax = pytest.importorskip("rlax")
+    returns = jax.vmap(partial(rlax.lambda_returns, lambda_=0.9), 1)
+    return XS[..., :3], lambda x: returns(x[..., 0], jax.nn.sigmoid(x[..., 1]), x[..., 2])
+
+
+def dynamax_filter():
+    models = pytest.importorskip("dynamax.linear_gaussian_ssm")
+    params = models.LinearGaussianSSM(3, 2).initialize(KEY)[0]
+    return params, lambda params: models.lgssm_filter(params, XS[:, 0, :2]).marginal_loglik
+
+
+@pytest.mark.rank_promotion
+@pytest.mark.parametrize("make", [linen_rnn, nnx_rnn, rlax_returns, dynamax_filter])
+def test_replace_scans_keeps_a_gradient(make, plans):
+    params, run = make()
+
+    def gradient(run):
+        return jax.jit(jax.value_and_grad(lambda params: score(run(params))))(params)
+
+    want = gradient(run)
+    assert "gradkit_scan" in str(jax.make_jaxpr(gk.replace_scans(run))(params))
+    assert_close(gradient(gk.replace_scans(run)), want, 5e-4)
+    assert plans or make in (rlax_returns, dynamax_filter)
+    assert_close(gradient(gk.replace_scans(run, checkpoint=gk.Snapshots(2))), want, 5e-4)
+
+
+@pytest.mark.rank_promotion
+@pytest.mark.parametrize("checkpoint", ["auto", gk.Snapshots(4)], ids=str)
+def test_the_weights_in_the_carry_of_nnx_are_not_stored_with_it(checkpoint):
+    params, run = nnx_rnn(jnp.ones((1024, 1, H)))
+
+    def memory(**options):
+        return temp_bytes(jax.grad(lambda p: gk.replace_scans(run, **options)(p).sum()), params)
+
+    assert memory(checkpoint=checkpoint) < memory() / 2
+
+
+@pytest.mark.rank_promotion
+def test_grad_flow_shows_the_carry_of_an_unmodified_rnn():
+    model = linen.RNN(linen.GRUCell(H), time_major=True)
+    params = model.init(KEY, XS)
+
+    def loss(params, h, xs):
+        return score(model.apply(params, xs, initial_carry=h)[-1])
+
+    (carries,) = gk.grad_flow(loss)(params, H0, XS).cotangents.values()
+    h = model.apply(params, XS[:6])[-1]
+    assert_close(carries[6], jax.grad(loss, 1)(params, h, XS[6:]))

@@ -10,6 +10,7 @@ import pytest
 
 import gradkit as gk
 from gradkit.recurrence import _windows
+from gradkit.recurrence._schedule import _segments
 from tests.helpers import assert_close, normal, score
 from tests.recurrence.loops import looped_scan
 
@@ -17,6 +18,12 @@ B = H = 3  # equal, so that a mask on the wrong axis shows in the values
 D = 2
 NONE = dict.fromkeys(["truncate", "checkpoint", "mask", "reset", "reset_to", "param_scales"])
 NONE["reverse"] = False
+
+
+@pytest.fixture(autouse=True)
+def _short_segments(monkeypatch):
+    """Lets these short sequences have several segments between snapshots."""
+    monkeypatch.setattr(_segments, "_LONGEST", 2)
 
 
 def step(params, carry, x):
@@ -74,6 +81,11 @@ EACH = {
     "sliding, one more step": (5, {"truncate": gk.Sliding(1, 4)}),
     "checkpoint": (7, {"checkpoint": 3}),
     "checkpoint auto": (9, {"checkpoint": "auto", "reverse": True}),
+    "snapshots, ragged": (9, {"checkpoint": gk.Snapshots(2), "mask": ragged(9, [9, 0, 4])}),
+    "snapshots, reset": (8, {"checkpoint": gk.Snapshots(1), "reset": np.eye(8, 3, -3, bool)}),
+    "snapshots, truncate": (9, {"checkpoint": gk.Snapshots(2), "truncate": 5, "reverse": True}),
+    "snapshots, last": (9, {"checkpoint": gk.Snapshots(2), "truncate": gk.Last(7)}),
+    "snapshots, sliding": (9, {"checkpoint": gk.Snapshots(2), "truncate": gk.Sliding(2, 5)}),
     "mask": (5, {"mask": np.array([False, True, False, True, False])}),
     "mask, a row of length 0": (5, {"mask": ragged(5, [0, 5, 2])}),
     "mask, all-padding windows": (8, {"mask": ragged(8, [0, 3, 2]), "truncate": 2}),
@@ -110,7 +122,7 @@ def test_combinations(seed, split_everything, monkeypatch):
         length,
         reverse=one_of(False, True),
         truncate=[k, gk.Last(k), gk.Sliding(k, k + more), None][seed % 4],
-        checkpoint=one_of(None, None, "auto", 1, 2, 5),
+        checkpoint=one_of(None, None, "auto", 1, 2, 5, gk.Snapshots(k), gk.Snapshots(2)),
         mask=flags(0.7),
         reset=reset,
         reset_to=None if reset is None else one_of(None, (normal(rng, H), normal(rng, H))),

@@ -121,6 +121,14 @@ def is_threefry_key(aval: Aval) -> bool:
     return str(getattr(aval, "dtype", "")) == "key<fry>"
 
 
+# Messages
+
+
+def refuses_while_loop(error: Exception) -> bool:
+    """Whether an error is JAX's refusal of reverse mode through a while loop."""
+    return isinstance(error, ValueError) and "does not work for lax.while_loop" in str(error)
+
+
 # hijax. From jax 0.11, one primitive applies an object of a class in `jax.experimental.hijax`'s
 # hierarchy. The flags jax_remat3, jax_custom_vjp3 and jax_custom_jvp3 put such objects in the
 # place of older primitives, under whose names and parameters they are presented here.

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradkit._core import PyTree, Value, displaced, in_double, norm
+from gradkit._jaxpr import pointing_to_reverse_mode
 
 # From the arrays that are checked to the float and complex arrays among the results.
 FlatFunction = Callable[..., list[Value]]
@@ -52,6 +53,7 @@ class Objective:
         jit: bool,
         eps: float,
     ) -> None:
+        @pointing_to_reverse_mode()
         def backward(point: Sequence[Value], weights: Sequence[Value]) -> PyTree:
             outputs, pullback = jax.vjp(fn, *point)
             return outputs, pullback(list(weights))

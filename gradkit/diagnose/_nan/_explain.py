@@ -13,6 +13,7 @@ from gradkit._jaxpr import (
     computes_first_output,
     control_flow,
     has_own_rule,
+    is_user_loop,
     kinds,
     library_call,
     name_of,
@@ -126,18 +127,19 @@ def _element(results: list[np.ndarray], flat: int) -> tuple[tuple[int, ...], Any
 
 
 def _loops(path: Path) -> list[int]:
-    """The depths of the loops around the last equation."""
-    return [i for i, eqn in enumerate(path[:-1]) if eqn in kinds.LOOPS]
+    """The depths of the user's loops around the last equation."""
+    return [i for i, eqn in enumerate(path[:-1]) if is_user_loop(eqn)]
 
 
 def _forward_counts(visit: Visit) -> list[int]:
-    """A backward loop's iteration, as that of the forward loop that it undoes."""
-    counts = list(visit.counts)
-    for i, depth in enumerate(_loops(visit.path)):
+    """The iteration of each of `_loops`. A backward loop has that of the loop that it undoes."""
+    depths = [i for i, eqn in enumerate(visit.path[:-1]) if eqn in kinds.LOOPS]
+    counts = dict(zip(depths, visit.counts, strict=True))
+    for depth in depths:
         loop = control_flow(visit.path[depth])
         if isinstance(loop, Scan) and runs_backward(visit.path[: depth + 1]):
-            counts[i] = loop.length - 1 - counts[i]
-    return counts
+            counts[depth] = loop.length - 1 - counts[depth]
+    return [counts[depth] for depth in _loops(visit.path)]
 
 
 def _placed(visit: Visit, gradient: Gradient, counts: list[int]) -> tuple[Path, Path, list[int]]:
@@ -146,6 +148,7 @@ def _placed(visit: Visit, gradient: Gradient, counts: list[int]) -> tuple[Path, 
     depth = max(range(len(sites)), key=lambda i: len(sites[i] or ()))
     site, loops = sites[depth] or (), dict(zip(_loops(visit.path), counts, strict=True))
     outer = {sites[i]: count for i, count in loops.items() if i < depth}
+    outer |= {gradient.path(number): step for number, step in visit.steps.items()}
     # JAX moves what is the same at every step out of its loop.
     counts = [outer.get(site[: i + 1], 0) for i in _loops(site)]
     counts += [count for i, count in loops.items() if i >= depth]

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr
 
 from gradkit._core import Leaves, Value, definition, merge, select
-from gradkit._jaxpr import differentiated, evaluate, kinds, trace
+from gradkit._jaxpr import differentiated, evaluate, kinds, refuses_while_loop, trace
 from gradkit.diagnose._arguments import Arguments, loss_of
 from gradkit.diagnose._nan import _labels
 from gradkit.diagnose._nan._explain import Birth, explain
@@ -96,11 +96,11 @@ def _differentiated(program: ClosedJaxpr, perturbed: Sequence[bool]) -> Gradient
     try:
         return Gradient(program, perturbed)
     except ValueError as error:
-        if "while_loop" not in str(error):
+        if not refuses_while_loop(error):
             raise
     warnings.warn(
         "find_nan checked the loss alone, which is finite. JAX cannot take its gradient through "
-        "a while_loop.",
+        "a while_loop. Wrap the loss in gk.reverse_mode to check the gradient too.",
         stacklevel=3,
     )
     return None

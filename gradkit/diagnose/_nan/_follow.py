@@ -5,7 +5,7 @@ compiled whole, and holds one step's intermediates at a time.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -31,6 +31,7 @@ from gradkit._jaxpr import (
 from gradkit.diagnose._nan import _labels
 from gradkit.diagnose._nan._inherit import inherited, moved
 from gradkit.diagnose._nan._labels import Labelled
+from gradkit.diagnose._nan._step_mark import step_mark_p
 
 _NEVER = np.iinfo(np.int32).max
 
@@ -41,12 +42,14 @@ class Visit:
 
     Attributes:
         counts: How many iterations each loop on the path had done.
+        steps: For each while loop that marks its steps, by its site, the step that this is part of.
     """
 
     path: Path
     counts: tuple[int, ...]
     operands: list[np.ndarray]
     results: list[np.ndarray]
+    steps: dict[int, int] = field(default_factory=dict)
 
 
 class _Kept(NamedTuple):
@@ -90,6 +93,8 @@ class _Walk(Interpreter[Labelled]):
         return _labels.constant(value)
 
     def primitive(self, args: list[Labelled]) -> Sequence[Labelled]:
+        if self.eqn.primitive is step_mark_p:
+            return args[:1]
         return [] if self.eqn in kinds.PRINTS else self._operation(args)
 
     def solve(self, solve: Solve, args: list[Labelled]) -> Sequence[Labelled]:
@@ -174,9 +179,12 @@ class _EagerWalk(_Walk):
         self.visit: Visit | None = None
         self._compiled, self._wanted, self._wanted_counts = compiled, path, counts
         self._counts: tuple[int, ...] = ()
+        self._steps: dict[int, int] = {}
 
     def equation(self, args: list[Labelled]) -> Sequence[Labelled]:
         outs = super().equation(args)
+        if self.eqn.primitive is step_mark_p:
+            self._steps[self.eqn.params["site"]] = int(np.max(args[1].value, initial=0))
         if self.path == self._wanted:
             self._record(args, [out.value for out in outs])
         return outs
@@ -218,8 +226,11 @@ class _EagerWalk(_Walk):
         if sought or self.clock <= self.target < clock:
             outer, self._counts = self._counts, (*self._counts, int(kept.done))
             self.clock = int(kept.clock)
+            steps, self._steps = self._steps, {}
             self.run(*_iteration(loop, args, kept))
-            self._counts = outer
+            if self.visit is not None:  # the marks may come after it, so they are read only now
+                self.visit.steps.update(self._steps | self.visit.steps)
+            self._counts, self._steps = outer, steps
         self.clock = int(clock) if clock >= 0 else _NEVER
         return [Labelled(y.value) if _labels.is_finite(y.value) else y for y in outs]
 

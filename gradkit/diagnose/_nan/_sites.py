@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
-from gradkit._core import Leaves, Value, merge, select
+from gradkit._core import Leaves, Value, is_inexact, merge, select
 from gradkit._jaxpr import (
     Call,
     Cond,
@@ -16,14 +16,17 @@ from gradkit._jaxpr import (
     Rewriter,
     Scan,
     Scope,
+    While,
     bind,
     control_flow,
     kinds,
     map_rules,
     rescan,
+    rewhile,
     trace,
     with_own_lines,
 )
+from gradkit.diagnose._nan._step_mark import at_step
 from gradkit.rules import _rules_of
 
 
@@ -43,9 +46,13 @@ class Gradient:
 
         self.program = trace(gradient, loss.in_avals)
 
+    def path(self, number: int) -> Path:
+        """The site with this number."""
+        return self._marker.sites[number]
+
     def site(self, eqn: JaxprEqn) -> Path | None:
         """Where in the loss an equation of the gradient comes from, if it says."""
-        sites = (self._marker.sites[number] for (number,) in Scope.SITE.numbers(eqn))
+        sites = (self.path(number) for (number,) in Scope.SITE.numbers(eqn))
         return max(sites, key=len, default=None)
 
 
@@ -54,7 +61,7 @@ def is_entered(eqn: JaxprEqn) -> bool:
     match control_flow(eqn):
         case Call(has_rule=False) | Cond(platforms=None) | Scan():
             return True
-    return False
+    return eqn in kinds.GRADKIT_WHILE
 
 
 class _SiteMarker(Rewriter):
@@ -79,7 +86,25 @@ class _SiteMarker(Rewriter):
         step = partial(self.run, scan.body)
         # The backward pass then stores each step's carry, and none of its intermediates.
         run = step if self.eqn.effects else jax.checkpoint(step, prevent_cse=False)
-        return rescan(self.eqn, scan, args, lambda inputs, _: run(inputs))
+        # With snapshots, the steps of the backward pass would not be the iterations of one loop.
+        plain = {"snapshots": None} if self.eqn in kinds.GRADKIT_SCAN else {}
+        eqn = self.eqn.replace(params=self.eqn.params | plain)
+        return rescan(eqn, scan, args, lambda inputs, _: run(inputs))
+
+    def while_loop(self, loop: While, args: list[Value]) -> Leaves:
+        site, first = len(self.sites) - 1, loop.num_body_consts
+        jaxpr = loop.body.jaxpr
+        changed = [a is not b for a, b in zip(jaxpr.invars[first:], jaxpr.outvars, strict=True)]
+
+        def marked(carry: Leaves, count: Value) -> Leaves:
+            pairs = zip(carry, changed, strict=True)
+            return [at_step(x, count, site) if new and is_inexact(x) else x for x, new in pairs]
+
+        def step(inputs: list[Value], count: Value) -> Leaves:
+            inputs = [*inputs[:first], *marked(inputs[first:], count)]
+            return marked(self.run(loop.body, inputs), count)
+
+        return rewhile(self.eqn, loop, args, step)[0]
 
 
 def _with_rule_lines(eqn: JaxprEqn) -> JaxprEqn:

@@ -5,14 +5,14 @@ in the loop. As `x @ w[:n] + h @ w[n:]`, its first half can leave. The backward 
 transposed form, `split(d @ w.T)`, which is cut in the same way.
 """
 
-from collections.abc import Sequence
-from functools import reduce
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
 from itertools import accumulate, pairwise
 from operator import add
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Var
 
 from gradkit._core import Leaves, wide_dtype
 from gradkit._jaxpr import Scan, aval_of, bind, kinds, nbytes, trace
@@ -49,19 +49,43 @@ def separate_products(loop: Scan, step: StepGraph, model: CostModel, budget: int
     if not joined and not cut:
         return step
 
-    def rewritten(*args: Array) -> Leaves:
+    def apply(env: dict[Var, Array], eqn: JaxprEqn, args: Sequence[Array]) -> Leaves:
+        if eqn in joined:
+            return _sum_of_parts(step, eqn, args, step.compute(joined[eqn].invars, env))
+        if eqn in cut:
+            return _one_per_piece(step, cut[eqn], step.compute(cut[eqn].invars, env), eqn)
+        return bind(eqn, args)
+
+    return _rewritten(loop, step, apply)
+
+
+def merge_concatenations(loop: Scan, step: StepGraph) -> StepGraph:
+    """The same step, with one equation for each set of equal concatenations.
+
+    The gradient of `split(x @ w + h @ u)` joins the same pieces once for each product. A loop that
+    reads one copy would otherwise stack the pieces as well, for the other.
+    """
+    firsts: dict[tuple[object, ...], JaxprEqn] = {}
+    repeats: dict[JaxprEqn, JaxprEqn] = {}
+    for eqn in step.eqns:
+        if eqn in kinds.CONCATENATE:
+            first = firsts.setdefault((eqn.params["dimension"], *map(id, eqn.invars)), eqn)
+            repeats |= {} if first is eqn else {eqn: first}
+
+    def apply(env: dict[Var, Array], eqn: JaxprEqn, args: Sequence[Array]) -> Leaves:
+        return step.compute(repeats[eqn].outvars, env) if eqn in repeats else bind(eqn, args)
+
+    return _rewritten(loop, step, apply) if repeats else step
+
+
+def _rewritten(loop: Scan, step: StepGraph, apply: Callable[..., Leaves]) -> StepGraph:
+    """The step with `apply(env, eqn, args)` for each equation. `env` has the values so far."""
+
+    def run(*args: Array) -> Leaves:
         env = step.constants | dict(zip(step.inputs, args, strict=True))
+        return step.compute(step.outputs, env, partial(apply, env), also=step.effects)
 
-        def apply(eqn: JaxprEqn, args: Sequence[Array]) -> Leaves:
-            if eqn in joined:
-                return _sum_of_parts(step, eqn, args, step.compute(joined[eqn].invars, env))
-            if eqn in cut:
-                return _one_per_piece(step, cut[eqn], step.compute(cut[eqn].invars, env), eqn)
-            return bind(eqn, args)
-
-        return step.compute(step.outputs, env, apply, also=step.effects)
-
-    return StepGraph(loop, trace(rewritten, [var.aval for var in step.inputs]))
+    return StepGraph(loop, trace(run, [var.aval for var in step.inputs]))
 
 
 def _join_before(step: StepGraph, cycles: Cycles, product: JaxprEqn) -> JaxprEqn | None:

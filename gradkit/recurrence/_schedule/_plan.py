@@ -21,7 +21,7 @@ from gradkit.recurrence._schedule import _cost
 from gradkit.recurrence._schedule._accumulators import Accumulator, find_accumulators
 from gradkit.recurrence._schedule._backend import Backend, Task
 from gradkit.recurrence._schedule._choice import Choice, choose_backend
-from gradkit.recurrence._schedule._concatenations import separate_products
+from gradkit.recurrence._schedule._concatenations import merge_concatenations, separate_products
 from gradkit.recurrence._schedule._cost import CostModel, Product, Target
 from gradkit.recurrence._schedule._stages import Cycles, Stage, make_stages
 from gradkit.recurrence._schedule._step_graph import (
@@ -94,7 +94,7 @@ def decide(
     # Dead-code elimination may have dropped residuals since the budget was set.
     stored = loop.length * nbytes([*step.xs, *step.ys])
     budget = _cost.ALLOWANCE + min(memory_budget, stored * 3 // 2)
-    step = separate_products(loop, step, model, budget // 2)
+    step = separate_products(loop, merge_concatenations(loop, step), model, budget // 2)
 
     accumulators = find_accumulators(step)
     heavy = _too_large_to_stack(step, accumulators)

@@ -10,6 +10,7 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
+from jax.extend.core import Primitive
 
 from gradkit._core import Aval, Leaves, Value, is_inexact, merge, select
 from gradkit._jaxpr import (
@@ -147,7 +148,7 @@ def _value_batch(axis: MappedAxis, args: Leaves, dims: Dims) -> tuple[Value, int
 
 
 # Gives the value of its first operand, and the derivative of its second.
-_value_p = define(
+_value_p: Primitive = define(
     "gradkit_value",
     impl=lambda value, _: value,
     abstract_eval=lambda value, _: value,

@@ -210,17 +210,22 @@ while_p = compound(
 
 
 def _jvp_of_loops(
-    derived: Derived, expand: Callable[..., Leaves], snapshots: int, params: Any, *args: Leaves
+    derived: Derived,
+    expand: Callable[..., Leaves],
+    snapshots: int,
+    params: Any,
+    primals: Leaves,
+    tangents: Leaves,
 ) -> tuple[Leaves, Leaves]:
     """The jvp of `expand`, with each of its loops made reversible."""
 
     def make() -> TracedJvp:
-        program = trace(partial(expand, **params), map(type_of, args[0]))
+        program = trace(partial(expand, **params), map(type_of, primals))
         program = with_reverse_mode(program, partial(reversible, options=Options(snapshots)))
-        return TracedJvp.of(lambda *xs: evaluate(program, xs), *args)
+        return TracedJvp.of(lambda *xs: evaluate(program, xs), primals, tangents)
 
-    what = ("jvp", *map(is_zero, args[1]))
-    return derived(params, [*args[0], *args[1]], what, make).run(*args)
+    what = ("jvp", *map(is_zero, tangents))
+    return derived(params, [*primals, *tangents], what, make).run(primals, tangents)
 
 
 # The sweep

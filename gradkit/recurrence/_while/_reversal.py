@@ -84,7 +84,7 @@ def reverse(*args: Value, **params: Any) -> Leaves:
         passed = old if apart else list(map(jnp.add, old, outs))
         return [*choose(active, outs[:first_sum], passed), *outs[first_sum:]]
 
-    def one_step(outer: tuple[Schedule, Leaves, Leaves]) -> tuple[Schedule, Leaves, Leaves]:
+    def one_step(outer: Any) -> Any:
         (end, top, positions, slots), stacks, state = outer
 
         def stretch(inner: Any) -> Any:

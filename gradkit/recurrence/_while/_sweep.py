@@ -48,13 +48,14 @@ class _State(NamedTuple):
 
     Attributes:
         goes_on: The result of the test.
+        taken: The number of steps that each row has taken.
         held: The kept carries that the next step reads. A finished row has its last step's.
     """
 
     step: Array
     goes_on: Array
     carry: Leaves
-    count: Array | None = None
+    taken: Array | None = None
     held: Leaves | None = None
 
 
@@ -76,7 +77,7 @@ def sweep(
 
     state = _State(jnp.int32(0), test(init), init)
     if loop.rows:
-        state = state._replace(count=jnp.zeros_like(state.goes_on, jnp.int32))
+        state = state._replace(taken=jnp.zeros_like(state.goes_on, jnp.int32))
         if not couples_rows(loop.body):
             consts, held = _with_stand_ins(loop, state.goes_on, consts, select(init, kept))
             state = state._replace(held=held)
@@ -87,12 +88,12 @@ def sweep(
     def step(state: _State) -> _State:
         carry = merge(kept, stored(state), select(state.carry, kept, False))
         new = evaluate(loop.body, [*consts, *carry])
-        if state.count is None:
+        if state.taken is None:
             return _State(state.step + 1, test(new), new)
         carry = choose(state.goes_on, new, state.carry)
         goes_on = state.goes_on & test(carry)
         held = state.held and choose(goes_on, select(new, kept), state.held)
-        return _State(state.step + 1, goes_on, carry, state.count + state.goes_on, held)
+        return _State(state.step + 1, goes_on, carry, state.taken + state.goes_on, held)
 
     def stretch(outer: tuple[_State, Schedule, Array, Leaves]) -> Any:
         """Takes a snapshot, and runs until the next is due."""
@@ -111,7 +112,7 @@ def sweep(
     start = (state, Schedule.empty(snapshots), jnp.int32(0), stacks)
     with Scope.SCHEDULE.enter():
         state, schedule, _, stacks = lax.while_loop(lambda s: s[0].goes_on.any(), stretch, start)
-    count = state.step if state.count is None else state.count
+    count = state.step if state.taken is None else state.taken
     return [*state.carry, *Tape(count, schedule, stacks).flat()]
 
 

@@ -14,7 +14,7 @@ from jax.extend.core import ClosedJaxpr
 from jax.tree_util import keystr
 
 from gradkit._core import PyTree, TreeDef, tree_like
-from gradkit._jaxpr import evaluate, pruned, traced_call
+from gradkit._jaxpr import evaluate, pointing_to_reverse_mode, pruned, traced_call
 from gradkit.sparse._row_grad._empty_lookups import tables_with_empty_lookups
 from gradkit.sparse._row_grad._terms import ZERO, Terms
 from gradkit.sparse._row_grad._tracker import run_with_terms
@@ -59,6 +59,7 @@ def value_and_row_grad(
         allowed = _mask(params, tables)
         sizes = frozenset(jnp.size(x) for x, flag in zip(leaves, allowed, strict=True) if flag)
 
+        @pointing_to_reverse_mode()
         def dense() -> PyTree:
             out, grads = jax.value_and_grad(fn, has_aux=has_aux)(params, *args, **kwargs)
             return list(map(jnp.asarray, jax.tree.leaves(grads))), out
