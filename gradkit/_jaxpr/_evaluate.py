@@ -59,6 +59,12 @@ def located(eqn: JaxprEqn) -> Iterator[None]:
         yield
 
 
+def from_caller(eqn: JaxprEqn) -> JaxprEqn:
+    """The equation, with the stack of the present call. Its own ends where its trace began."""
+    stack = source_info_util.current().traceback
+    return eqn.replace(source_info=eqn.source_info.replace(traceback=stack))
+
+
 def bind(eqn: JaxprEqn, args: Leaves) -> list[Value]:
     """Applies an equation to new arguments, keeping the user's source location."""
     functions, params = bind_arguments(eqn)

@@ -21,7 +21,7 @@ from gradkit._jaxpr._compat.checkify import Checkable, needs_plain_scan
 from gradkit._jaxpr._compat.conventions import has_plain_effects
 from gradkit._jaxpr._compat.versions import uses_scan3
 from gradkit._jaxpr._control_flow import Scan, plain_scan
-from gradkit._jaxpr._evaluate import Apply, bind, evaluate, trace
+from gradkit._jaxpr._evaluate import Apply, bind, evaluate, from_caller, trace
 from gradkit._jaxpr._loop_rules import (
     Derived,
     Halves,
@@ -111,7 +111,8 @@ class ScanLike:
         if jax.config.values["jax_disable_jit"] or needs_plain_scan():
             return run()
         program, shapes = jax.make_jaxpr(run, return_shape=True)()
-        return tree_like(shapes, evaluate(program, [], self._swapping(options)))
+        apply = self._swapping(options, lambda eqn, args: bind(from_caller(eqn), args))
+        return tree_like(shapes, evaluate(program, [], apply))
 
     def _swapping(self, options: Params, apply: Apply = bind) -> Apply:
         """An `apply` for `evaluate` that swaps each scan for this primitive."""

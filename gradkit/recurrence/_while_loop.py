@@ -14,6 +14,7 @@ from gradkit._jaxpr import (
     bind,
     can_be_own,
     evaluate,
+    from_caller,
     is_tracing,
     is_zero,
     kinds,
@@ -66,7 +67,7 @@ def while_loop(
         return run()
 
     def apply(eqn: JaxprEqn, args: Leaves) -> list[Value]:
-        outs = bind(_edit(options, eqn), args)
+        outs = bind(_edit(options, from_caller(eqn)), args)
         return _forward_only_p.bind(*outs) if eqn in kinds.WHILE and not can_be_own(eqn) else outs
 
     with jax.disable_jit(False):

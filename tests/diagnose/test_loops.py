@@ -20,15 +20,15 @@ def halvings(loop, x):
 def test_a_tap_in_a_while_loop_has_one_row_for_each_iteration():
     want = {"half": jnp.array([0.125, 0.25, 0.5, 1])}
     for loss in (partial(halvings, TWO), gk.reverse_mode(partial(halvings, lax.while_loop))):
-        assert_close(gk.grad_flow(loss)(12.0).cotangents, want)
-    assert gk.grad_flow(partial(halvings, TWO))(0.5).cotangents["half"].shape == (0,)
+        assert_close(dict(gk.grad_flow(loss)(12.0)), want)
+    assert gk.grad_flow(partial(halvings, TWO))(0.5)["half"].shape == (0,)
     last = partial(halvings, partial(gk.while_loop, truncate=gk.Last(2)))
-    assert_close(gk.grad_flow(last)(12.0).cotangents, {"half": jnp.array([0, 0, 0.5, 1])})
+    assert_close(dict(gk.grad_flow(last)(12.0)), {"half": jnp.array([0, 0, 0.5, 1])})
 
 
 def test_rows_that_finish_early_end_in_zeros():
     flow = gk.grad_flow(lambda x: jax.vmap(partial(halvings, TWO))(x).sum())(jnp.array([3.0, 7, 0]))
-    assert_close(flow.cotangents, {"half": jnp.array([[0.5, 0.25, 0], [1, 0.5, 0], [0, 1, 0]])})
+    assert_close(dict(flow), {"half": jnp.array([[0.5, 0.25, 0], [1, 0.5, 0], [0, 1, 0]])})
 
 
 def test_a_while_loop_cannot_be_counted_under_jit():
@@ -54,14 +54,14 @@ SCANS = {
 def test_a_loss_with_no_tap_shows_each_carry(name):
     flow = jax.jit(gk.grad_flow(partial(decay, SCANS[name])))(jnp.ones(70))
     key = f"carry at test_loops.py:{decay.__code__.co_firstlineno + 1}"
-    assert_close(flow.cotangents, {key: 0.9 ** jnp.arange(70.0, 0, -1)})
+    assert_close(dict(flow), {key: 0.9 ** jnp.arange(70.0, 0, -1)})
 
 
 def test_carries_can_be_asked_for_beside_taps_or_left_out():
-    both = gk.grad_flow(partial(halvings, TWO), carries=True)(12.0).cotangents
+    both = dict(gk.grad_flow(partial(halvings, TWO), carries=True)(12.0))
     half = both.pop("half")
-    assert_close(list(both.values()), [half / 2])
-    assert not gk.grad_flow(partial(decay, lax.scan), carries=False)(jnp.ones(3)).cotangents
+    assert_close(both, {f"carry at test_loops.py:{halvings.__code__.co_firstlineno + 1}": half / 2})
+    assert not dict(gk.grad_flow(partial(decay, lax.scan), carries=False)(jnp.ones(3)))
 
 
 def countdown(loop, x, root):
@@ -89,5 +89,6 @@ LOOPS = {
 def test_find_nan_names_the_iteration(name):
     forward = gk.find_nan(partial(countdown, LOOPS[name], root=jnp.sqrt), 5.0)
     backward = gk.find_nan(partial(countdown, LOOPS[name], root=lambda x: jnp.sqrt(x * x)), 5.0)
-    print(forward, backward, vars(backward))
-    assert 0
+    assert (forward.phase, forward.operation, forward.steps) == ("forward", "sqrt", (6,))
+    assert (backward.phase, backward.operation, backward.steps) == ("backward", "sqrt", (5,))
+    assert forward.line == countdown.__code__.co_firstlineno + 3

@@ -90,6 +90,25 @@ def test_effects_are_known_by_their_classes(plain, fn):
     assert conventions.has_plain_effects(eqn) is plain
 
 
+@pytest.mark.parametrize("name", EFFECTS)
+def test_prints_and_collectives_are_told_from_other_effects(name):
+    program = jax.make_jaxpr(EFFECTS[name][1], axis_env=[("i", 2)])(X)
+    observable = any(map(conventions.is_observable, program.effects))
+    assert observable is ("print" in name or "callback" in name)
+    assert conventions.collective_axes(program) == ({"i"} if name == "named axis" else set())
+
+
+def test_a_collective_is_known_by_its_file_once_vmap_has_made_it_arithmetic():
+    program = jax.make_jaxpr(jax.vmap(lambda x: jnp.sin(lax.psum(x, "i")), axis_name="i"))(X)
+    assert [frames.is_from_collective(eqn) for eqn in program.eqns[:2]] == [True, False]
+
+
+def test_the_refusal_of_a_while_loop_is_known_by_its_words():
+    with pytest.raises(ValueError) as caught:
+        jax.grad(partial(lax.while_loop, lambda x: x < 2, jnp.exp))(1.0)
+    assert conventions.refuses_while_loop(caught.value)
+
+
 def test_a_threefry_key_is_known_by_the_name_of_its_dtype():
     assert conventions.is_threefry_key(jax.typeof(jax.random.key(0, impl="threefry2x32")))
     assert not conventions.is_threefry_key(jax.typeof(jax.random.key(0, impl="rbg")))

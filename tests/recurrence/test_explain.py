@@ -32,6 +32,7 @@ def lines_with(text, *parts):
 def test_says_what_moves_and_what_stays_with_the_line_and_the_reason():
     text = explain(jax.grad(loss), PARAMS, platform="cpu")
     assert len(lines_with(text, "Loop", "12 steps", "in blocks of")) == 2
+    assert lines_with(text, f"Loop 1 (test_explain.py:{loss.__code__.co_firstlineno + 1})")
     line = f"test_explain.py:{step.__code__.co_firstlineno + 1}"
     assert lines_with(text, "moves", "[4, 96] @ [96, 128]", line)
     assert len(lines_with(text, "stays", "[128, 128]", line, "needs the one before")) == 2

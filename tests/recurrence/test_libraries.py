@@ -116,6 +116,6 @@ def test_grad_flow_shows_the_carry_of_an_unmodified_rnn():
     def loss(params, h, xs):
         return score(model.apply(params, xs, initial_carry=h)[-1])
 
-    (carries,) = gk.grad_flow(loss)(params, H0, XS).cotangents.values()
+    (carries,) = gk.grad_flow(loss)(params, H0, XS).values()
     h = model.apply(params, XS[:6])[-1]
     assert_close(carries[6], jax.grad(loss, 1)(params, h, XS[6:]))

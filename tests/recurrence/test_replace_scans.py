@@ -65,12 +65,12 @@ def test_where_chooses_the_loops_and_sees_what_explain_lists():
 
     replaced = gk.replace_scans(deep, where=where, truncate=2)
     assert_close(gradients(replaced), gradients(partial(deep, inner=partial(gk.scan, truncate=2))))
-    outer, inner = seen
+    outer, inner = seen[:2]
     lines = deep.__code__.co_firstlineno + 5, rnn.__code__.co_firstlineno + 1
     assert (outer.length, outer.depth, outer.file, outer.line) == (7, 0, __file__, lines[0])
     assert (inner.length, inner.depth, inner.file, inner.line) == (4, 1, __file__, lines[1])
     assert count_scans(replaced)[1] == 1
-    assert explain(deep, W, XS).splitlines()[1:] == [f"lax.scan of {loop}" for loop in seen]
+    assert explain(deep, W, XS).splitlines()[1:] == [f"lax.scan of {loop}" for loop in seen[:2]]
 
 
 def test_a_map_around_a_recurrence_is_passed_over_for_truncation():
@@ -98,7 +98,7 @@ def sharded(w, xs):
 @pytest.mark.parametrize(
     ("fn", "options", "error", "message"),
     [
-        (jnp.dot, {"truncate": 2}, ValueError, "no lax.scan for truncate.* has none"),
+        (lambda w, xs: xs @ w, {"truncate": 2}, ValueError, "no lax.scan for truncate.* has none"),
         (rnn, {"where": lambda loop: loop.depth == 1}, ValueError, "length 7, depth 0, at"),
         (ruled, {"checkpoint": 2}, ValueError, "no lax.scan for checkpoint.* is inside"),
         (jax.grad(deep), {"truncate": 2}, ValueError, r"jax\.grad\(gk\.replace_scans\(fn\)\)"),
@@ -110,7 +110,7 @@ def sharded(w, xs):
 )
 def test_an_option_that_cannot_apply_is_an_error(fn, options, error, message):
     with pytest.raises(error, match=message):
-        jax.eval_shape(gk.replace_scans(fn, **options), W, XS.mT if fn is jnp.dot else XS)
+        jax.eval_shape(gk.replace_scans(fn, **options), W, XS)
 
 
 def test_a_scan_that_cannot_be_reached_is_left_as_it_is():

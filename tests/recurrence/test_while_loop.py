@@ -274,12 +274,15 @@ def test_a_reference_is_refused_by_name():
 # JAX's other tools
 
 
-def test_checkify_sees_inside():
+def test_checkify_sees_inside_or_says_that_it_cannot(recwarn):
     def root(x):
         return gk.while_loop(lambda s: s[0] < 3, lambda s: (s[0] + 1, jnp.log(s[1])), (0, x))[1]
 
     error, _ = checkify.checkify(root, checkify.nan_checks)(2.0)
-    assert "log" in error.get()
+    if jax.__version_info__ < (0, 11):
+        assert "log" in error.get()
+    else:
+        assert any("cannot look inside gk.while_loop" in str(w.message) for w in recwarn)
 
 
 @pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])

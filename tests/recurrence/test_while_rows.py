@@ -134,7 +134,8 @@ def test_rows_on_two_devices(kind):
     mesh = mesh_of(kind)
     with jax.set_mesh(mesh):
         xs, counts = jax.device_put((XS, COUNTS), NamedSharding(mesh, P("rows")))
-        got = jax.jit(grad_of_vmap(partial(damped, TWO)))(W, xs, counts)
+        w = jax.device_put(W, NamedSharding(mesh, P()))
+        got = jax.jit(grad_of_vmap(partial(damped, TWO)))(w, xs, counts)
     assert not got[1].is_fully_replicated
     assert_close(jax.device_get(got), want)
 
