@@ -22,6 +22,8 @@ nav:
       - analog.md
   - Loops:
       - recurrence.md
+      - library-scans.md
+      - while-loops.md
       - splitting.md
   - Sparse:
       - sparse.md

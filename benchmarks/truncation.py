@@ -43,6 +43,7 @@ def options_table(length=1000):
     options = {
         "no option": {},
         '`checkpoint="auto"`': {"checkpoint": "auto"},
+        "`checkpoint=gk.Snapshots(8)`": {"checkpoint": gk.Snapshots(8)},
         "`truncate=25`": {"truncate": 25},
         "`truncate=gk.Last(25)`": {"truncate": gk.Last(25)},
         "`truncate=gk.Sliding(25, 50)`": {"truncate": gk.Sliding(25, 50)},
@@ -55,7 +56,7 @@ def options_table(length=1000):
     contenders["`lax.scan`"] = gradient(lax.scan, args)
     hand_written = "`lax.scan`, masked and truncated by hand"
     contenders[hand_written] = gradient(by_hand, args, truncate=25, mask=mask)
-    for name in ('`checkpoint="auto"`', "`lax.scan`"):
+    for name in ('`checkpoint="auto"`', "`checkpoint=gk.Snapshots(8)`", "`lax.scan`"):
         check_equal(contenders[name](), contenders["no option"]())
     check_equal(contenders["`mask`, `truncate=25`"](), contenders[hand_written]())
     ms, ratios = median_race(contenders, 3)
