@@ -80,7 +80,7 @@ def compare(name, make_gradient, stored, *args):
 
 
 def beside_equinox():
-    header("Loop", "Stored", "ms", "Speed", "MB, ours / Equinox's", "Compile s")
+    header("Loop", "Stored", "ms", "vs Equinox", "MB, ours / Equinox's", "Compile s")
     ratios = []
     for name, (make, count, stored) in WORKLOADS.items():
         step, params, init = make()
