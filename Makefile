@@ -37,7 +37,7 @@ docs: $(DOCS)/ready
 	$(DOCS)/bin/mkdocs build $(ARGS)
 
 notebooks: $(DEV)/ready
-	PATH="$(CURDIR)/$(DEV)/bin:$$PATH" jupyter execute --timeout=600 notebooks/*.ipynb
+	ls -r notebooks/*.ipynb | PATH="$(CURDIR)/$(DEV)/bin:$$PATH" xargs -n 1 -P 2 jupyter execute --timeout=600
 
 bench: $(DEV)/ready
 	set -e; for name in $(BENCHMARKS); do $(DEV)/bin/python benchmarks/$$name.py; done
