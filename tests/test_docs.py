@@ -116,6 +116,9 @@ def mistakes():
     def noisy(h, x):
         return h * jax.lax.rng_uniform(0.0, 1.0, ()), None
 
+    def doubling(loop, two):
+        return jax.grad(lambda x: loop(lambda x: x < 5, lambda x: x * two(), x))(1.0)
+
     def fit(params, batches):
         return gk.fit(lambda w, x: w * x, params, optax.sgd(0.1), batches, progress=False)
 
@@ -157,6 +160,10 @@ def mistakes():
         ),
         "Make it static": lambda: jax.jit(lambda k: scan(truncate=k))(2),
         "checkpoint is ignored": lambda: scan(noisy, checkpoint=2),
+        "does not work for lax.while_loop": lambda: doubling(jax.lax.while_loop, lambda: 2),
+        "runs its steps again": lambda: doubling(gk.while_loop, lambda: noisy(1, 0)[0] + 2),
+        "cannot be run again": lambda: doubling(gk.while_loop, lambda: jax.new_ref(2.0)[...]),
+        "found no lax.scan": lambda: gk.replace_scans(jnp.sin, truncate=2)(1.0),
         "requires ndarray or scalar arguments": lambda: jnp.tanh(fixed),
         "grad requires real- or complex-valued inputs": lambda: grad(lambda A: A.sum())(dynamic),
         "A @ B needs both patterns": lambda: fixed @ dynamic,
