@@ -64,6 +64,7 @@ from gradkit._jaxpr._evaluate import (
     trace,
     traced_call,
 )
+from gradkit._jaxpr._forwarding import unchanged_carries
 from gradkit._jaxpr._graph import Graph, aval_of, nbytes, variables
 from gradkit._jaxpr._host import HostCall, leaves_alike_on_mesh
 from gradkit._jaxpr._interpreter import Analysis, Interpreter
@@ -228,6 +229,7 @@ __all__ = [
     "trace",
     "traced_call",
     "type_of",
+    "unchanged_carries",
     "user_lines",
     "user_loops",
     "uses_custom_vjp3",

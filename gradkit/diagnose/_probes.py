@@ -36,6 +36,7 @@ from gradkit._jaxpr import (
     name_of,
     rescan,
     rewhile,
+    unchanged_carries,
     user_lines,
     user_loops,
 )
@@ -118,10 +119,14 @@ class _Finder:
         return probes
 
     def _carry(self, path: Path, node: Scan | While, loops: tuple[int, ...]) -> list[Probe]:
-        avals = (
-            node.body.out_avals[: node.num_carry] if isinstance(node, Scan) else node.body.out_avals
-        )
-        floats = [(index, aval) for index, aval in enumerate(avals) if is_inexact(aval)]
+        jaxpr = node.body.jaxpr
+        copies = [var for eqn in jaxpr.eqns if Scope.SCHEDULE.is_on(eqn) for var in eqn.outvars]
+        floats = [
+            (index, node.body.out_avals[index])
+            for index, same in enumerate(unchanged_carries(node))
+            if is_inexact(node.body.out_avals[index])
+            and not (same or any(var is jaxpr.outvars[index] for var in copies))
+        ]
         if not floats:
             return []
         line = next(iter(user_lines(path)), NOWHERE)

@@ -47,8 +47,10 @@ def explain(fn: Callable[..., PyTree], *args: PyTree, platform: str | None = Non
         loop = Scan.of(path[-1].params)
         decision = decide(loop, target, path[-1].params["memory_budget"], BACKENDS)
         texts.append(f"Loop {number} ({_place(path)}): {describe(loop, decision)}")
-    texts = texts or ["There is no loop that gk.scan could split."]
-    return "\n".join([*texts, *map(_describe_lax_scan, lax_scans(program))])
+    scans = list(lax_scans(program))
+    infos = [ScanInfo.of(site.path) for site in scans]
+    texts += [_describe_lax_scan(site, infos) for site in scans]
+    return "\n".join(texts) or "There is no loop that gk.scan could split."
 
 
 def _place(path: Path) -> str:
@@ -56,9 +58,12 @@ def _place(path: Path) -> str:
     return f"{os.path.basename(info.file)}:{info.line}"
 
 
-def _describe_lax_scan(site: Site) -> str:
+def _describe_lax_scan(site: Site, scans: list[ScanInfo]) -> str:
     info, own = ScanInfo.of(site.path), user_lines(site.path)
     text = f"lax.scan of {info}"
-    if own and (own[0].file, own[0].number) != (info.file, info.line):
-        text += f", called from {own[0].file}:{own[0].number}"
+    alike = [other.callers for other in scans if str(other) == str(info)]
+    telling = [place for place in info.callers if not all(place in each for each in alike)]
+    users = [f"{line.file}:{line.number}" for line in own[:1]]
+    if shown := [place for place in info.callers if place in (*users, *telling[:1])]:
+        text += f", called from {' and '.join(shown)}"
     return f"{text}, inside {site.obstacle()}" if site.barriers else text

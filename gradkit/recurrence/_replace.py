@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.extend.core import JaxprEqn
 
-from gradkit._core import Carry, Leaves, PyTree, Value, is_inexact
+from gradkit._core import Carry, Leaves, PyTree, Value, is_inexact, merge, select
 from gradkit._jaxpr import (
     Opaque,
     Path,
@@ -24,6 +24,7 @@ from gradkit._jaxpr import (
     located,
     name_of,
     traced_call,
+    unchanged_carries,
 )
 from gradkit.recurrence import _options
 from gradkit.recurrence._found import ScanInfo, lax_scans
@@ -140,7 +141,8 @@ def _is_outermost(option: str, site: Site) -> bool:
     def counts(eqn: JaxprEqn) -> bool:
         if eqn not in kinds.LAX_SCAN | kinds.GRADKIT_SCAN:
             return False
-        carry = Scan.of(eqn.params).outputs(eqn.outvars)[0]
+        scan = Scan.of(eqn.params)
+        carry = select(scan.outputs(eqn.outvars)[0], unchanged_carries(scan), False)
         return option != "truncate" or any(is_inexact(var.aval) for var in carry)
 
     return counts(site.path[-1]) and not any(map(counts, site.path[:-1]))
@@ -164,13 +166,18 @@ class _ScanReplacer(Rewriter):
         if self.path not in self._chosen:
             return super().scan(scan, args)
         consts, init, xs = scan.inputs(args)
+        # A library may keep its weights in the carry, where truncation would cut them off.
+        same = unchanged_carries(scan)
+        weights, init = select(init, same), select(init, same, False)
 
         def step(carry: Carry, x: PyTree) -> tuple[Carry, PyTree]:
-            return scan.outputs(self.run(scan.body, [*consts, *carry, *x]))
+            inputs = [*consts, *merge(same, weights, carry), *x]
+            carry, y = scan.outputs(self.run(scan.body, inputs))
+            return select(carry, same, False), y
 
         settings = self._chosen[self.path]
         with located(self.eqn):
             carry, ys = gradkit_scan(
                 step, init, xs, scan.length, scan.reverse, scan.unroll, **settings
             )
-        return [*carry, *ys]
+        return [*merge(same, weights, carry), *ys]

@@ -232,7 +232,8 @@ def _sliding(
         def keeping(state: Carry, inputs: PyTree) -> tuple[Carry, PyTree]:
             (carry, kept), (x, keep) = state, inputs
             carry, y = body(carry, x)
-            return (carry, jax.tree.map(partial(lax.select, keep), constant(carry), kept)), y
+            with Scope.SCHEDULE.enter():
+                return (carry, jax.tree.map(partial(lax.select, keep), constant(carry), kept)), y
 
         inputs = (xs, span.order() + 1 == ahead)
         return _in_segments(keeping, (carry, constant(carry)), inputs, span, checkpoint)

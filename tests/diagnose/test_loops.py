@@ -64,6 +64,20 @@ def test_carries_can_be_asked_for_beside_taps_or_left_out():
     assert not dict(gk.grad_flow(partial(decay, lax.scan), carries=False)(jnp.ones(3)))
 
 
+def test_the_copy_that_sliding_windows_keep_is_not_shown():
+    sliding = partial(decay, partial(gk.scan, truncate=gk.Sliding(2, 3)))
+    (carries,) = gk.grad_flow(sliding)(jnp.ones(6)).values()
+    assert_close(carries, jnp.array([0, 0, 0, 0.729, 0.81, 0.9]))
+
+
+def test_showing_the_carries_leaves_a_truncated_gradient_as_it_is():
+    def root(a):
+        step = lambda s: ((s[0] + s[1] / s[0]) / 2, s[1])  # noqa: E731
+        return gk.while_loop(lambda s: s[0] ** 2 - s[1] > 0.1, step, (a, a), truncate=gk.Last(2))[0]
+
+    assert_close(gk.grad_flow(root)(1e4).grads, jnp.float32(0.005), 1e-3)
+
+
 def countdown(loop, x, root):
     def body(state):
         i, h = state

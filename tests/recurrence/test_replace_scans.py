@@ -70,7 +70,7 @@ def test_where_chooses_the_loops_and_sees_what_explain_lists():
     assert (outer.length, outer.depth, outer.file, outer.line) == (7, 0, __file__, lines[0])
     assert (inner.length, inner.depth, inner.file, inner.line) == (4, 1, __file__, lines[1])
     assert count_scans(replaced)[1] == 1
-    assert explain(deep, W, XS).splitlines()[1:] == [f"lax.scan of {loop}" for loop in seen[:2]]
+    assert explain(deep, W, XS).splitlines() == [f"lax.scan of {loop}" for loop in seen[:2]]
 
 
 def test_a_map_around_a_recurrence_is_passed_over_for_truncation():
@@ -117,3 +117,27 @@ def test_a_scan_that_cannot_be_reached_is_left_as_it_is():
     assert_close(gradients(gk.replace_scans(ruled))[1], (W, XS))
     with pytest.warns(UserWarning, match="inside shard_map"):
         assert count_scans(gk.replace_scans(sharded)) == (0, 1)
+
+
+def test_explain_tells_two_calls_of_one_loop_apart():
+    def twice(w, xs):
+        xs = rnn(w, xs)[1]
+        return rnn(w, xs)
+
+    first, lines = twice.__code__.co_firstlineno + 1, explain(twice, W, XS).splitlines()
+    assert [line.rpartition("called from ")[2] for line in lines] == [
+        f"{__file__}:{number}" for number in (first, first + 1)
+    ]
+
+
+@pytest.mark.parametrize("wrap", [jax.jit, jax.checkpoint])
+def test_truncation_does_not_cut_off_weights_that_travel_in_the_carry(wrap):
+    def carried(w, xs):
+        def step(carry, x):
+            w, h = carry
+            return (w, jnp.tanh(x @ w + h @ w)), None
+
+        return score(lax.scan(wrap(step), (w, xs[0]), xs)[0][1])
+
+    want = gradients(lambda w, xs: score(rnn(w, xs, gk.scan, truncate=2)[0]))
+    assert_close(gradients(gk.replace_scans(carried, truncate=2)), want)

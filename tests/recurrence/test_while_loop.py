@@ -209,6 +209,24 @@ def test_last_gives_the_implicit_gradient_of_a_converged_solver_in_a_few_steps()
     assert len(calls) - forward[1] <= 3 * 8
 
 
+PASSING_ON = {
+    "as it is": lambda step: step,
+    "jit": jax.jit,
+    "copy": lambda step: lambda state: jax.tree.map(jnp.array, step(state)),
+    "cond": lambda step: lambda state: lax.cond(state[0] > 0, step, lambda same: same, state),
+    "loop": lambda step: lambda state: lax.fori_loop(0, 2, lambda _, s: jax.jit(step)(s), state),
+}
+
+
+@pytest.mark.parametrize("name", PASSING_ON)
+def test_last_does_not_cut_off_a_parameter_in_the_carry(name):
+    def root(a):
+        step = PASSING_ON[name](lambda s: ((s[0] + s[1] / s[0]) / 2, s[1]))
+        return gk.while_loop(lambda s: s[0] ** 2 - s[1] > 0.1, step, (a, a), truncate=gk.Last(2))[0]
+
+    assert_close(jax.jit(jax.grad(root))(1e4), jnp.float32(0.005), 1e-3)
+
+
 # Effects
 
 

@@ -101,6 +101,83 @@ def test_a_hessian_vector_product_over_rows():
     assert_close(product(TWO), product(fixed))
 
 
+def in_a_mapped_cond(loss):
+    return vmap_of_grad(lambda w, x, n: lax.cond(n >= 0, loss, lambda *_: x[0], w, x, n))
+
+
+def pullbacks_one_by_one(loss):
+    def gradients(w, xs, counts):
+        pullbacks = jax.vmap(lambda x, n: jax.vjp(lambda *a: loss(*a, n), w, x)[1])(xs, counts)
+        shared, own = lax.map(lambda pullback: pullback(jnp.float32(1)), pullbacks)
+        return shared.sum(0), own
+
+    return gradients
+
+
+def strictly(loss):
+    return jax.numpy_dtype_promotion("strict")(grad_of_vmap(loss))
+
+
+@pytest.mark.parametrize("order", [in_a_mapped_cond, pullbacks_one_by_one, strictly])
+def test_each_row_undoes_only_its_own_steps(order):
+    def loss(loop, w, x, count):
+        body = lambda s: (s[0] + 1, s[1] + jnp.sin(s[1] @ w) / 8)  # noqa: E731
+        return loop(lambda s: s[0] < count, body, (0, x))[1].sum()
+
+    got = jax.jit(order(partial(loss, TWO)))(W, XS, COUNTS)
+    assert_close(got, jax.jit(grad_of_vmap(partial(loss, fixed)))(W, XS, COUNTS))
+
+
+def test_the_jacobian_of_rows_in_a_shared_scalar():
+    def rows(w):
+        return jax.vmap(lambda x: TWO(lambda x: x < 5, lambda x: x * w + 1, x))(XS[:, 0])
+
+    assert_close(jax.jit(jax.jacrev(rows))(1.1), jax.jit(jax.jacfwd(rows))(1.1))
+
+
+RULES = {
+    "clipped": lambda x, dout: jnp.where(dout > 0.1, 0.1, dout),
+    "normalised": lambda x, dout: dout / jnp.linalg.norm(dout),
+    "with a penalty": lambda x, dout: dout + x / 10,
+}
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_a_finished_row_adds_nothing_through_a_rule_that_is_not_linear(name):
+    ruled = jax.custom_vjp(lambda x: x)
+    ruled.defvjp(lambda x: (x, x), lambda x, dout: (RULES[name](x, dout),))
+
+    def loss(loop, w, x, count):
+        body = lambda s: (s[0] + 1, ruled(jnp.sin(s[1] @ w)))  # noqa: E731
+        return loop(lambda s: s[0] < count, body, (0, x))[1].sum()
+
+    want = summed(partial(loss, python_loop), W, XS, COUNTS)
+    assert_close(jax.jit(vmap_of_grad(partial(loss, TWO)))(W, XS, COUNTS), want)
+    if name == "clipped":
+        assert_close(jax.jit(grad_of_vmap(partial(loss, TWO)))(W, XS, COUNTS), want)
+    if name == "with a penalty":
+        with pytest.raises(NotImplementedError, match="does not depend on its cotangent"):
+            jax.jit(grad_of_vmap(partial(loss, TWO)))(W, XS, COUNTS)
+
+
+def test_an_inner_loop_sees_only_carries_that_a_row_has_had():
+    gaps = []
+
+    def loss(w, x, count):
+        def body(state):
+            i, j, x, total = state
+            jax.debug.callback(gaps.append, j - i)
+            reached = TWO(lambda k: k < j, lambda k: k + 1, i)
+            return i + 1, j + 1, x * w * i, total + reached
+
+        *_, x, total = TWO(lambda state: state[0] < 5, body, (count, count + 1, x, 0))
+        return x, total
+
+    jax.jit(jax.vmap(jax.grad(loss, has_aux=True), (None, 0, 0)))(1.1, XS[:, 0], COUNTS)
+    jax.effects_barrier()
+    assert set(map(int, gaps)) == {1}
+
+
 def coupled(loop, w, x, count):
     def body(state):
         return state[0] + 1, jnp.sin(state[1] @ w + lax.pmean(state[1], "rows"))

@@ -49,7 +49,7 @@ class Scope(Enum):
     FROM_STEP = "gradkit_from"
     # With a stride and a last start: each iteration of the loop runs a block of steps.
     BLOCKS = "gradkit_blocks"
-    # The loop arranges the steps of another, so its own iterations number nothing for a user.
+    # A loop that arranges the steps of another, or a copy of a carry that is kept to do so.
     SCHEDULE = "gradkit_schedule"
 
     def enter(self, *numbers: int) -> AbstractContextManager[None]:

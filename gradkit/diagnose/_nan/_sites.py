@@ -24,6 +24,7 @@ from gradkit._jaxpr import (
     rescan,
     rewhile,
     trace,
+    unchanged_carries,
     with_own_lines,
 )
 from gradkit.diagnose._nan._step_mark import at_step
@@ -93,8 +94,7 @@ class _SiteMarker(Rewriter):
 
     def while_loop(self, loop: While, args: list[Value]) -> Leaves:
         site, first = len(self.sites) - 1, loop.num_body_consts
-        jaxpr = loop.body.jaxpr
-        changed = [a is not b for a, b in zip(jaxpr.invars[first:], jaxpr.outvars, strict=True)]
+        changed = [not same for same in unchanged_carries(loop)]
 
         def marked(carry: Leaves, count: Value) -> Leaves:
             pairs = zip(carry, changed, strict=True)

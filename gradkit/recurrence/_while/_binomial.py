@@ -46,6 +46,12 @@ class Schedule(NamedTuple):
         slots = jnp.arange(snapshots, dtype=jnp.int32)
         return cls(jnp.int32(0), jnp.int32(-1), jnp.zeros_like(slots), slots)
 
+    def until(self, end: Array) -> "Schedule":
+        """The schedule for the steps before `end`. It may come from a `vmap` with longer rows."""
+        taken = jnp.arange(len(self.slots), dtype=jnp.int32) <= self.top
+        top = jnp.sum(taken & (self.positions < end), dtype=jnp.int32) - 1
+        return self._replace(end=end, top=top)
+
 
 def entry(array: Array, index: Array) -> Array:
     """`array[index]`, without the arithmetic that a negative index would need."""
@@ -99,7 +105,7 @@ def place_online(schedule: Schedule, repeats: Array) -> tuple[Schedule, Array, A
     table = jnp.asarray(_reach(snapshots)[:1:-1].T)
     # Entry j is the length of the stretch after snapshot j, if snapshot j + 1 is given up.
     merged = jnp.append(positions[2:], end) - positions[:-1]
-    repeats += full & (merged > entry(table, repeats)).all()
+    repeats += jnp.int32(full & (merged > entry(table, repeats)).all())
     lost = jnp.where(merged <= entry(table, repeats), index[1:], 1).max()
 
     def closed_up(array: Array, last: Array) -> Array:

@@ -28,6 +28,7 @@ from gradkit._jaxpr import (
     kinds,
     marker,
     pruned,
+    unchanged_carries,
     with_dims,
     without_side_effects,
 )
@@ -49,9 +50,7 @@ def truncated(loop: While, k: int, run: Callable[[While, Leaves], Leaves], *args
     if loop.rows and couples_rows(body):
         raise NotImplementedError(_COUPLED)
     _, consts, init = loop.inputs(args)
-    # JAX turns a carry that the body returns as it is into a const, unless the test reads it.
-    pairs = zip(body.jaxpr.invars[len(consts) :], body.jaxpr.outvars, strict=True)
-    unchanged = [before is after for before, after in pairs]
+    unchanged = unchanged_carries(loop)  # these are parameters, and are not cut
     saved = [read and not same for read, same in zip(_read(loop), unchanged, strict=True)]
     count, final, older = _lagging(loop, k, saved, constant(list(args)))
     (count,) = _in_step_p.bind(count, axes=collective_axes(body))

@@ -28,8 +28,9 @@ from gradkit._jaxpr import (
 )
 from gradkit.recurrence._while._binomial import Schedule, entry, stride, with_entry
 from gradkit.recurrence._while._row_axes import mapped_axes
-from gradkit.recurrence._while._rows import borrowed, choose, couples_rows, zeroed
+from gradkit.recurrence._while._rows import borrowed, choose, couples_rows, leading, where_live
 from gradkit.recurrence._while._sweep import Tape
+from gradkit.recurrence._while._zero_cotangents import Response, responses
 
 
 class Reversal(NamedTuple):
@@ -60,6 +61,7 @@ def reverse(*args: Value, **params: Any) -> Leaves:
     count, first_sum = tape.count, reversal.num_cotangents
     rows, snapshots = jnp.shape(count), len(tape.schedule.slots)
     apart = bool(rows) and not couples_rows(reversal.advance, reversal.undo)
+    sum_axes: list[dict[int, int]] = [{}] * (len(state) - first_sum)
     if apart:
         inputs = range(len(consts), len(consts) + len(tape.stacks) + first_sum)
         axes = mapped_axes(reversal.undo, rows, inputs, range(first_sum))
@@ -68,6 +70,8 @@ def reverse(*args: Value, **params: Any) -> Leaves:
         consts = [
             borrowed(count > 0, x, a | b) for x, a, b in zip(consts, axes, more, strict=False)
         ]
+        sum_axes = axes[len(axes) - len(sum_axes) :]
+    masks = _sums_to_mask(reversal, rows, sum_axes) if rows else []
 
     def advance(step: Array, carry: Leaves) -> Leaves:
         new = evaluate(reversal.advance, [*consts, *carry])
@@ -82,7 +86,8 @@ def reverse(*args: Value, **params: Any) -> Leaves:
         outs = evaluate(reversal.undo, [*consts, *carry, *given])
         # A finished row's carry passes the step unchanged, but other rows may have read it.
         passed = old if apart else list(map(jnp.add, old, outs))
-        return [*choose(active, outs[:first_sum], passed), *outs[first_sum:]]
+        sums = map(partial(where_live, active), outs[first_sum:], state[first_sum:], masks)
+        return [*choose(active, outs[:first_sum], passed), *sums]
 
     def one_step(outer: Any) -> Any:
         (end, top, positions, slots), stacks, state = outer
@@ -106,13 +111,28 @@ def reverse(*args: Value, **params: Any) -> Leaves:
         return Schedule(end - 1, top - 1, positions, slots), stacks, undo(end - 1, carry, state)
 
     with Scope.SCHEDULE.enter():
-        start = (tape.schedule, tape.stacks, state)
+        start = (tape.schedule.until(jnp.max(count, initial=0)), tape.stacks, state)
         state = lax.while_loop(lambda outer: outer[0].end > 0, one_step, start)[2]
     if not apart:
         return state
     # A row that took no step ran on another row's operands, and gets none of that row's NaNs.
-    pairs = zip(state[first_sum:], axes[len(axes) - len(state) + first_sum :], strict=True)
-    return [*state[:first_sum], *(zeroed(count > 0, total, own) for total, own in pairs)]
+    zeros = map(jnp.zeros_like, state[first_sum:])
+    sums = map(partial(where_live, count > 0), state[first_sum:], zeros, sum_axes)
+    return [*state[:first_sum], *sums]
+
+
+def _sums_to_mask(
+    reversal: Reversal, rows: Sequence[int], axes: list[dict[int, int]]
+) -> list[dict[int, int]]:
+    """The `axes` of each sum that a finished row could change, and no axes for the others."""
+    pairs = list(zip(responses(reversal.undo, reversal.num_cotangents), axes, strict=True))
+    if any(kind is Response.OFFSET and len(own) < len(leading(rows)) for kind, own in pairs):
+        raise NotImplementedError(
+            "A backward rule in this while loop adds a term that does not depend on its cotangent. "
+            "Under vmap, the rows that have finished would go on adding it to the gradient of a "
+            "value that all rows share. Take jax.vmap(jax.grad(fn)), and sum over the rows."
+        )
+    return [own if kind > Response.LINEAR else {} for kind, own in pairs]
 
 
 def batched_reversal(
@@ -129,13 +149,28 @@ def batched_reversal(
     stacks = with_dims(tape.stacks, was.stacks, stack_dims, axis)
     shape = tuple(n for i, n in enumerate(count.shape) if i != count_dim)
 
-    def batched(body: ClosedJaxpr, avals: list[Any], dims: Dims) -> tuple[ClosedJaxpr, Dims]:
-        """The body of a loop that runs `count` times, under `vmap`, and its carry's axes."""
-        row = jax.ShapeDtypeStruct(shape, count.dtype)
-        test = trace(lambda count, *_: [count > 0], [row, *body.out_avals])
-        loop = While(test, body, 1, len(body.in_avals) - len(body.out_avals))
-        new, carry_dims = vmapped(loop, axis, [type_of(count), *avals], [count_dim, *dims])
-        return new.body, carry_dims
+    def batched(body: ClosedJaxpr, avals: list[Any], dims: Dims, sums: int = 0) -> Any:
+        """The body of a loop that runs `count` times, under `vmap`, and its carry's axes.
+
+        All of the carry but the last `sums` arrays has the shape of `count` first.
+        """
+        row, first = jax.ShapeDtypeStruct(shape, count.dtype), len(avals) - len(body.out_avals)
+        test = trace(lambda count, *_: [(count > 0).any()], [row, *body.out_avals])
+        loop = While(test, body, 1, first)
+        new, leads = vmapped(loop, axis, [type_of(count), *avals], [count_dim, *dims])
+        if count_dim is not None or not shape:
+            return new.body, leads
+        cut = len(leads) - sums
+        wanted = [*shifted(leads[:cut], len(shape)), *leads[cut:]]
+
+        def step(*args: Value) -> Leaves:
+            outs = evaluate(
+                new.body, [*args[:first], *with_dims(args[first:], wanted, leads, axis)]
+            )
+            return with_dims(outs, leads, wanted, axis)
+
+        carry = trace(lambda *xs: with_dims(xs, leads, wanted, axis), new.body.out_avals).out_avals
+        return trace(step, [*new.body.in_avals[:first], *carry]), wanted
 
     def shifted(dims: Dims, by: int) -> Dims:
         return [None if dim is None else dim + by for dim in dims]
@@ -145,7 +180,12 @@ def batched_reversal(
     advance, carry_dims = batched(reversal.advance, avals, [*const_dims, *shifted(stack_dims, -1)])
     stacks = with_dims(stacks, stack_dims, shifted(carry_dims, 1), axis)
     avals = [*types(consts), *map(row_type, stacks), *types(state)]
-    undo, out_dims = batched(reversal.undo, avals, [*const_dims, *carry_dims, *state_dims])
+    undo, out_dims = batched(
+        reversal.undo,
+        avals,
+        [*const_dims, *carry_dims, *state_dims],
+        len(state) - reversal.num_cotangents,
+    )
     state = with_dims(state, state_dims, out_dims, axis)
     operands = [*Tape(count, tape.schedule, stacks).flat(), *consts, *state]
     return reversal._replace(advance=advance, undo=undo), operands, out_dims

@@ -94,9 +94,9 @@ def borrowed(live: Array, x: Value, axes: dict[int, int]) -> Value:
     return x
 
 
-def zeroed(live: Array, x: Array, axes: dict[int, int]) -> Array:
-    """`x`, with zeros in the entries that no live row reads."""
-    return _where(_laid_out(live, axes, x.ndim), x, jnp.zeros_like(x)) if axes else x
+def where_live(live: Array, x: Array, other: Array, axes: dict[int, int]) -> Array:
+    """`x`, with `other`'s entries in place of those that no live row reads."""
+    return _where(_laid_out(live, axes, x.ndim), x, other) if axes else x
 
 
 def leading(rows: Sequence[int]) -> dict[int, int]:

@@ -7,7 +7,18 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gradkit._core import Leaves, Value, merge, select
-from gradkit._jaxpr import Dims, MappedAxis, Scope, While, evaluate, type_of, vmapped, with_dims
+from gradkit._jaxpr import (
+    Dims,
+    MappedAxis,
+    Scope,
+    While,
+    evaluate,
+    kinds,
+    nested,
+    type_of,
+    vmapped,
+    with_dims,
+)
 from gradkit.recurrence._while._binomial import (
     Schedule,
     entry,
@@ -49,7 +60,7 @@ class _State(NamedTuple):
     Attributes:
         goes_on: The result of the test.
         taken: The number of steps that each row has taken.
-        held: The kept carries that the next step reads. A finished row has its last step's.
+        held: Some carries, as the next step reads them. A finished row has its last step's.
     """
 
     step: Array
@@ -75,25 +86,32 @@ def sweep(
     def test(carry: Leaves) -> Array:
         return jnp.asarray(evaluate(loop.test, [*test_consts, *carry])[0])
 
+    # An inner loop might never end on a mixture of two steps' carries.
+    nests = any(path[-1] in kinds.WHILE for path in nested(loop.body.jaxpr.eqns))
+    holds = [nests or flag for flag in kept]
     state = _State(jnp.int32(0), test(init), init)
     if loop.rows:
         state = state._replace(taken=jnp.zeros_like(state.goes_on, jnp.int32))
         if not couples_rows(loop.body):
-            consts, held = _with_stand_ins(loop, state.goes_on, consts, select(init, kept))
+            consts, held = _with_stand_ins(loop, state.goes_on, consts, select(init, holds))
             state = state._replace(held=held)
 
+    def entering(state: _State) -> Leaves:
+        if state.held is None:
+            return state.carry
+        return merge(holds, state.held, select(state.carry, holds, False))
+
     def stored(state: _State) -> Leaves:
-        return select(state.carry, kept) if state.held is None else state.held
+        return select(entering(state), kept)
 
     def step(state: _State) -> _State:
-        carry = merge(kept, stored(state), select(state.carry, kept, False))
-        new = evaluate(loop.body, [*consts, *carry])
+        new = evaluate(loop.body, [*consts, *entering(state)])
         if state.taken is None:
             return _State(state.step + 1, test(new), new)
         carry = choose(state.goes_on, new, state.carry)
         goes_on = state.goes_on & test(carry)
-        held = state.held and choose(goes_on, select(new, kept), state.held)
-        return _State(state.step + 1, goes_on, carry, state.taken + state.goes_on, held)
+        held = state.held and choose(goes_on, select(new, holds), state.held)
+        return _State(state.step + 1, goes_on, carry, state.taken + jnp.int32(state.goes_on), held)
 
     def stretch(outer: tuple[_State, Schedule, Array, Leaves]) -> Any:
         """Takes a snapshot, and runs until the next is due."""
