@@ -114,17 +114,14 @@ def pullbacks_one_by_one(loss):
     return gradients
 
 
-def strictly(loss):
-    return jax.numpy_dtype_promotion("strict")(grad_of_vmap(loss))
-
-
-@pytest.mark.parametrize("order", [in_a_mapped_cond, pullbacks_one_by_one, strictly])
+@pytest.mark.parametrize("order", [in_a_mapped_cond, pullbacks_one_by_one, grad_of_vmap])
 def test_each_row_undoes_only_its_own_steps(order):
     def loss(loop, w, x, count):
         body = lambda s: (s[0] + 1, s[1] + jnp.sin(s[1] @ w) / 8)  # noqa: E731
         return loop(lambda s: s[0] < count, body, (0, x))[1].sum()
 
-    got = jax.jit(order(partial(loss, TWO)))(W, XS, COUNTS)
+    with jax.numpy_dtype_promotion("strict"):
+        got = jax.jit(order(partial(loss, TWO)))(W, XS, COUNTS)
     assert_close(got, jax.jit(grad_of_vmap(partial(loss, fixed)))(W, XS, COUNTS))
 
 
@@ -138,7 +135,7 @@ def test_the_jacobian_of_rows_in_a_shared_scalar():
 RULES = {
     "clipped": lambda x, dout: jnp.where(dout > 0.1, 0.1, dout),
     "normalised": lambda x, dout: dout / jnp.linalg.norm(dout),
-    "with a penalty": lambda x, dout: dout + x / 10,
+    "with a penalty": lambda x, dout: dout + jax.nn.relu(x) / 10,
 }
 
 
@@ -158,6 +155,21 @@ def test_a_finished_row_adds_nothing_through_a_rule_that_is_not_linear(name):
     if name == "with a penalty":
         with pytest.raises(NotImplementedError, match="does not depend on its cotangent"):
             jax.jit(grad_of_vmap(partial(loss, TWO)))(W, XS, COUNTS)
+
+
+def test_the_zeros_that_an_inner_loop_starts_from_are_no_such_term():
+    def loss(loop, scan, w, x, count):
+        def step(h, row):
+            return gk.surrogate.clip_gradient(jnp.sin(h[::-1] * row), 0.5), h[0]
+
+        def body(state):
+            return state[0] + 1, scan(step, state[1], w)[1] + x
+
+        return loop(lambda state: state[0] < count, body, (0, x))[1].sum()
+
+    inner = partial(gk.scan, checkpoint=gk.Snapshots(1), split=False)
+    got = jax.jit(grad_of_vmap(partial(loss, TWO, inner)))(W, XS, COUNTS)
+    assert_close(got, jax.jit(grad_of_vmap(partial(loss, fixed, lax.scan)))(W, XS, COUNTS))
 
 
 def test_an_inner_loop_sees_only_carries_that_a_row_has_had():

@@ -75,7 +75,7 @@ def reverse(*args: Value, **params: Any) -> Leaves:
 
     def advance(step: Array, carry: Leaves) -> Leaves:
         new = evaluate(reversal.advance, [*consts, *carry])
-        return choose(step + apart < count, new, carry) if rows else new
+        return choose(step + int(apart) < count, new, carry) if rows else new
 
     def undo(step: Array, carry: Leaves, state: Leaves) -> Leaves:
         if not rows:

@@ -9,10 +9,12 @@ from enum import IntEnum
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr
+from jax.extend.core import ClosedJaxpr, Literal
 
 from gradkit._core import Aval, Value, is_inexact
 from gradkit._jaxpr import Analysis, Opaque, Solve, is_reference, kinds
+
+_LINEAR = kinds.JOINTLY_LINEAR | kinds.DATA_MOVEMENT | kinds.GATHER | kinds.REDUCE_SUM
 
 
 class Response(IntEnum):
@@ -47,14 +49,20 @@ class _Responses(Analysis[Response]):
         factors = [x for x in args if x in (Response.LINEAR, Response.NONLINEAR)]
         if eqn in kinds.SELECT and args[0] is Response.NONLINEAR:
             fact = Response.NONLINEAR
-        elif eqn in kinds.JOINTLY_LINEAR:
+        elif eqn in _LINEAR:
             fact = self.join(floats or args)
         elif eqn in kinds.PRODUCTS | kinds.MUL and len(factors) < 2:
             fact = min(args)
         elif eqn in kinds.DIV and args[1] not in factors:
             fact = args[0]
+        elif factors:
+            fact = Response.NONLINEAR
         else:
-            fact = Response.NONLINEAR if factors else Response.OFFSET
+            # An array of zeros may be the first cotangent of an inner loop. The 0 in relu is not.
+            pairs = zip(args, eqn.invars, strict=True)
+            fact = min(
+                (x for x, atom in pairs if not isinstance(atom, Literal)), default=Response.OFFSET
+            )
         return [fact] * len(eqn.outvars)
 
     def solve(self, solve: Solve, args: list[Response]) -> Sequence[Response]:
