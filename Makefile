@@ -8,7 +8,7 @@ LINT := .venv-lint
 DOCS := .venv-docs
 DEV := .venv
 GPU := .venv-gpu
-BENCHMARKS := scan cells truncation while_loops replaced_scans mjx_policy \
+BENCHMARKS := kernels scan cells truncation while_loops replaced_scans mjx_policy \
 	rules products embedding host_calls diagnosis
 
 .PHONY: demo test test-peers test-slow test-gpu lint docs notebooks bench bench-gpu clean

@@ -6,7 +6,7 @@ again. Partial evaluation, transposition and lowering come from whoever defines 
 functions of a `Scan` that need not know how JAX calls its rules.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -102,15 +102,22 @@ class ScanLike:
         length: int | None,
         reverse: bool,
         unroll: int,
-        **options: Hashable,
+        options: Params,
+        check: Callable[[Scan], None] | None = None,
     ) -> tuple[Carry, PyTree]:
-        """`lax.scan`, with this primitive in place of JAX's wherever that is possible."""
+        """`lax.scan`, with this primitive in place of JAX's wherever that is possible.
+
+        `check` is shown the loop once it is traced, and may raise.
+        """
         if uses_scan3():
             return scan_as_while_loop(step, init, xs, length, reverse)
         run = partial(plain_scan, step, init, xs, length, reverse, unroll)
         if jax.config.values["jax_disable_jit"] or needs_plain_scan():
             return run()
         program, shapes = jax.make_jaxpr(run, return_shape=True)()
+        for eqn in program.jaxpr.eqns:
+            if check and eqn.primitive is scan_p:
+                check(Scan.of(eqn.params))
         apply = self._swapping(options, lambda eqn, args: bind(from_caller(eqn), args))
         return tree_like(shapes, evaluate(program, [], apply))
 

@@ -17,8 +17,8 @@ from typing import NamedTuple
 
 import jax
 
-_INTERFACE = 2  # as in native/version.cc
-_HANDLERS = ("block_product", "pack", "sort", "sweep", "thin_product")
+_INTERFACE = 3  # as in native/version.cc
+_HANDLERS = ("block_product", "pack", "run_kernel", "sort", "sweep", "thin_product")
 _FILE = "libkernels.so"
 
 _REINSTALL = "Install gradkit again, with pip's options --force-reinstall and --no-cache-dir"
@@ -45,21 +45,36 @@ def describe() -> str:
     if obstacle := _obstacle():
         remedy = f". {obstacle.remedy}." if obstacle.remedy else ""
         return f"none ({obstacle.cause}); the portable code runs{remedy}"
-    size = _library().gradkit_vector_bytes()
-    return {64: "AVX-512", 32: "AVX2"}.get(size, "128-bit vectors (SSE2 or NEON)")
+    return {64: "AVX-512", 32: "AVX2"}.get(vector_bytes(), "128-bit vectors (SSE2 or NEON)")
+
+
+def vector_bytes() -> int:
+    """The size of the vectors that the kernels use. They must be available."""
+    return _library().gradkit_vector_bytes()
+
+
+def register_kernel(key: str, address: int, tiles: int, scratch_bytes: int) -> None:
+    """Lets the handler `gradkit_run_kernel` call generated code; see native/kernel.cc."""
+    sizes = map(ctypes.c_int64, (tiles, scratch_bytes))
+    _library().gradkit_register_kernel(key.encode(), ctypes.c_void_p(address), *sizes)
 
 
 def has_wide_vectors() -> bool:
     """Whether the kernels can run in this process, with AVX2 or better."""
-    return is_available() and _library().gradkit_vector_bytes() >= 32
+    return is_available() and vector_bytes() >= 32
 
 
 def is_available() -> bool:
     """Whether the kernels can run in this process. Warns once if they were built and cannot."""
+    return why_unavailable() is None
+
+
+def why_unavailable() -> str | None:
+    """What keeps the kernels from running in this process, or None. It warns as above."""
     obstacle = _obstacle()
     if obstacle and obstacle.remedy:
         _warn_once(obstacle)
-    return obstacle is None
+    return obstacle.cause if obstacle else None
 
 
 @functools.cache

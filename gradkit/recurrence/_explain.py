@@ -44,8 +44,9 @@ def explain(fn: Callable[..., PyTree], *args: PyTree, platform: str | None = Non
     paths = (path for path in nested(pruned(program).jaxpr.eqns) if path[-1] in kinds.GRADKIT_SCAN)
     texts = []
     for number, path in enumerate(paths, 1):
-        loop = Scan.of(path[-1].params)
-        decision = decide(loop, target, path[-1].params["memory_budget"], BACKENDS)
+        params = path[-1].params
+        loop = Scan.of(params)
+        decision = decide(loop, target, params["memory_budget"], BACKENDS, params["method"])
         texts.append(f"Loop {number} ({_place(path)}): {describe(loop, decision)}")
     scans = list(lax_scans(program))
     infos = [ScanInfo.of(site.path) for site in scans]

@@ -2,7 +2,7 @@
 
 import operator
 from dataclasses import dataclass
-from typing import Literal, SupportsIndex, cast
+from typing import Literal, SupportsIndex, cast, get_args
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from jax.tree_util import keystr
 from jax.typing import ArrayLike
 
 from gradkit._core import PyTree, Value
+from gradkit.recurrence._schedule import Method
 
 
 def positive_integer(name: str, value: object, expected: str = "an integer") -> int:
@@ -111,6 +112,13 @@ def checked_checkpoint(checkpoint: object) -> Checkpoint:
     if checkpoint is None or isinstance(checkpoint, str):
         return "auto" if checkpoint else None
     return positive_integer("checkpoint", checkpoint, expected)
+
+
+def checked_method(method: object) -> Method:
+    """`method`, if it is one of the ways to run a loop."""
+    if not isinstance(method, str) or method not in get_args(Method):
+        raise ValueError(f'method must be "auto", "sequential" or "kernel", but is {method!r}.')
+    return cast(Method, str(method))
 
 
 def count_steps(xs: PyTree, length: int | None) -> int:

@@ -23,12 +23,14 @@ from gradkit._jaxpr import (
     kinds,
     located,
     name_of,
+    nested,
     traced_call,
     unchanged_carries,
 )
 from gradkit.recurrence import _options
 from gradkit.recurrence._found import ScanInfo, lax_scans
 from gradkit.recurrence._scan import scan as gradkit_scan
+from gradkit.recurrence._schedule import KERNEL, Method
 
 Settings = dict[str, Any]
 
@@ -39,6 +41,7 @@ def replace_scans(
     where: Callable[[ScanInfo], bool] | None = None,
     truncate: _options.Truncate = None,
     checkpoint: _options.Checkpoint = None,
+    method: Method = "auto",
 ) -> Callable[..., Any]:
     """Runs every `lax.scan` in a function as a `gk.scan`, which is faster under `grad`.
 
@@ -54,6 +57,8 @@ def replace_scans(
             floating-point carry, such as `lax.map`, is then passed over for `truncate`.
         truncate: As in `gk.scan`.
         checkpoint: As in `gk.scan`.
+        method: As in `gk.scan`, for every scan that is replaced. Without `where`, "kernel" is for
+            the scans that have no other inside them.
 
     Returns:
         A function with the same arguments and values as `fn`.
@@ -74,6 +79,7 @@ def replace_scans(
     checked = {
         "truncate": _options.checked_truncate(truncate),
         "checkpoint": _options.checked_checkpoint(checkpoint),
+        "method": None if _options.checked_method(method) == "auto" else method,
     }
     options = {name: value for name, value in checked.items() if value is not None}
 
@@ -95,7 +101,7 @@ def _choose(
     for site in scans:
         if where is not None and not _holds(where, site.path):
             continue
-        own = {key: value for key, value in options.items() if where or _is_outermost(key, site)}
+        own = {key: value for key, value in options.items() if where or _gets(key, value, site)}
         if site.barriers:
             if own or where:
                 sentences.append(f"The scan at {site.line()} is inside {site.obstacle()}.")
@@ -133,6 +139,14 @@ def _holds(where: Callable[[ScanInfo], bool], path: Path) -> bool:
     if not isinstance(answer, (bool, np.bool_)):
         raise TypeError(f"where must return True or False, but returned {answer!r}.")
     return bool(answer)
+
+
+def _gets(option: str, value: object, site: Site) -> bool:
+    """Whether a scan gets an option by default."""
+    if option != "method":
+        return _is_outermost(option, site)
+    inside = (path[-1] for path in nested([site.path[-1]]) if len(path) > 1)
+    return value != KERNEL or not any(eqn in kinds.SCANS for eqn in inside)
 
 
 def _is_outermost(option: str, site: Site) -> bool:

@@ -20,6 +20,7 @@ from gradkit.recurrence._body import Inputs, Shared, reset_values
 from gradkit.recurrence._loop import loop
 from gradkit.recurrence._raw_keys import unwrapped, wrapped
 from gradkit.recurrence._rows import check_rows
+from gradkit.recurrence._schedule import Method
 from gradkit.recurrence._timeline import Timeline
 from gradkit.recurrence._traced import Step, trace_step
 
@@ -41,14 +42,16 @@ def scan(
     reset_to: Carry = None,
     param_scales: ArrayLike | None = None,
     split: bool = True,
+    method: Method = "auto",
     f: Step | None = None,
 ) -> tuple[Carry, PyTree]:
     """Scans `step` over a sequence like `jax.lax.scan`, but faster, and with gradient options.
 
     With no keyword-only option, values and derivatives are those of `lax.scan`, up to rounding.
     The gain in speed comes from running the step's matrix products for many steps at once, wherever
-    the recurrence allows that. Below, T is the number of steps and B the batch size. Steps are
-    counted in the order they run, while arrays keep their order under `reverse`.
+    the recurrence allows that, and on a CPU from compiling the rest of the loop to one kernel.
+    Below, T is the number of steps and B the batch size. Steps are counted in the order they run,
+    while arrays keep their order under `reverse`.
 
     Args:
         step: `step(carry, x)` returns `(carry, y)`.
@@ -74,6 +77,9 @@ def scan(
         param_scales: An array (T,). Entry t multiplies step t's share of the gradient of the arrays
             that `step` closes over. The gradients of `init` and `xs` are not scaled.
         split: Whether to move work out of the loop. `gk.recurrence.explain` shows what moves.
+        method: How the loop runs. "sequential" is XLA's loop. "kernel" compiles the whole loop to
+            machine code for the CPU, and raises an error if no part of the step allows that.
+            "auto" takes whichever is expected to be faster, forward and backward separately.
         f: Another name for `step`, which is the one that `lax.scan` uses.
 
     Returns:
@@ -93,13 +99,14 @@ def scan(
         raise TypeError(f"scan() is missing the required argument {missing!r}.")
     if reset_to is not None and reset is None:
         raise ValueError("reset_to has no effect without reset, which says where to reset.")
+    method = _options.checked_method(method)
     if all(option is None for option in (truncate, checkpoint, mask, reset, param_scales)):
-        return loop(step, init, xs, length, reverse, unroll, bool(split))
+        return loop(step, init, xs, length, reverse, unroll, bool(split), method)
 
     truncate = _options.checked_truncate(truncate)
     checkpoint = _options.checked_checkpoint(checkpoint)
     xs = jax.tree.map(jnp.asarray, xs)
-    time = Timeline(_options.count_steps(xs, length), bool(reverse), unroll, bool(split))
+    time = Timeline(_options.count_steps(xs, length), bool(reverse), unroll, bool(split), method)
     if checkpoint is not None:
         _options.check_concrete_length("checkpoint", time.length)
     if isinstance(truncate, (_options.Last, _options.Sliding)):

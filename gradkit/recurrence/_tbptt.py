@@ -12,11 +12,12 @@ from gradkit._jaxpr import in_blocks, pointing_to_reverse_mode, steps_from, vary
 from gradkit.recurrence._options import (
     check_concrete_length,
     checked_flags,
+    checked_method,
     count_steps,
     positive_integer,
 )
 from gradkit.recurrence._scan import scan
-from gradkit.recurrence._schedule import widen
+from gradkit.recurrence._schedule import Method, widen
 from gradkit.recurrence._timeline import Timeline
 from gradkit.recurrence._traced import trace_step
 
@@ -39,7 +40,11 @@ class _Totals(NamedTuple):
 
 
 def tbptt(
-    step: Callable[[PyTree, Carry, PyTree], tuple[Carry, Array]], window: int, *, split: bool = True
+    step: Callable[[PyTree, Carry, PyTree], tuple[Carry, Array]],
+    window: int,
+    *,
+    split: bool = True,
+    method: Method = "auto",
 ) -> Callable[..., tuple[tuple[Array, Carry], PyTree]]:
     """Returns a function that gives a sequence's mean loss and its truncated gradient.
 
@@ -52,6 +57,7 @@ def tbptt(
             (B,) with one entry per row.
         window: The number of steps in a window.
         split: Whether to move work out of the loop, as in `gk.scan`.
+        method: How each window's loop runs, as in `gk.scan`.
 
     Returns:
         A jitted function `(params, carry, xs, mask=None, reset=None, reset_to=None)` that returns
@@ -66,7 +72,7 @@ def tbptt(
         >>> print(loss, h, grad)
         0.33203125 0.0625 0.265625
     """
-    window = positive_integer("window", window)
+    window, method = positive_integer("window", window), checked_method(method)
 
     @pointing_to_reverse_mode()
     def value_and_grad(
@@ -102,6 +108,7 @@ def tbptt(
                 reset=reset,
                 reset_to=reset_to,
                 split=split,
+                method=method,
             )
             return widen(losses).sum(), carry
 

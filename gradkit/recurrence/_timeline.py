@@ -8,6 +8,7 @@ from jax import Array, lax
 
 from gradkit._core import Carry, PyTree
 from gradkit.recurrence._loop import loop
+from gradkit.recurrence._schedule import Method
 from gradkit.recurrence._traced import Step
 
 
@@ -19,16 +20,22 @@ class Timeline:
     reverse: bool
     unroll: int | bool = 1
     split: bool = True
+    method: Method = "auto"
 
     def of(self, length: int) -> "Timeline":
         """A stretch of another length, run in the same way."""
         return replace(self, length=length)
 
+    def outer(self, count: int) -> "Timeline":
+        """A loop over `count` stretches. Kernels are for the loops inside it."""
+        return Timeline(count, self.reverse, split=self.split, method="sequential")
+
     def run(
         self, body: Step, carry: Carry, xs: PyTree, snapshots: int | None = None
     ) -> tuple[Carry, PyTree]:
         """Scans `body` over the stretch. Reverse mode stores every step, or only `snapshots`."""
-        return loop(body, carry, xs, self.length, self.reverse, self.unroll, self.split, snapshots)
+        options = self.reverse, self.unroll, self.split, self.method, snapshots
+        return loop(body, carry, xs, self.length, *options)
 
     def order(self) -> Array:
         """The number of the step at each position, with shape (length,)."""

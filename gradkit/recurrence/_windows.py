@@ -24,6 +24,7 @@ from gradkit.recurrence._options import Checkpoint, Last, Sliding, Snapshots, Tr
 from gradkit.recurrence._padding import with_stand_in
 from gradkit.recurrence._row_data import row_axes
 from gradkit.recurrence._schedule import (
+    KERNEL,
     PLATFORMS,
     Target,
     divisor_near,
@@ -109,7 +110,7 @@ def _in_segments(
         return time.of(length).run(body, carry, xs, snapshots if size is None else None)
     # With snapshots the last segment is always apart, so that every length gives one program.
     count = (length - 1 if snapshots else length) // size
-    left, segments = length - count * size, Timeline(count, time.reverse, split=time.split)
+    left, segments = length - count * size, time.outer(count)
     segment: Step = partial(time.of(size).run, body)
     if not snapshots:
         segment = _checkpointed(segment, prevent_cse=count == 1)
@@ -163,13 +164,13 @@ def _segments(
         return divisor_near(time.length, math.isqrt(time.length), time.length), None
     if not isinstance(checkpoint, Snapshots):
         return checkpoint, None
-    if not time.split:
+    if not time.split and time.method != KERNEL:
         return None, checkpoint.n
     step = constants_as_inputs(jax.make_jaxpr(body)(carry, jax.tree.map(row_type, xs)))
     num_carry = len(jax.tree.leaves(carry))
     num_consts = len(step.in_avals) - num_carry - len(jax.tree.leaves(xs))
     loop = Scan(step, num_consts, num_carry, time.length, time.reverse, 1)
-    size = segment_length(loop, Target(PLATFORMS.get(jax.default_backend())))
+    size = segment_length(loop, Target(PLATFORMS.get(jax.default_backend())), time.method)
     return (size if size > 1 else None), checkpoint.n
 
 
@@ -221,7 +222,7 @@ def _sliding(
     """Runs one window per group of outputs, each from a constant carry."""
     k1, k2 = sliding.k1, sliding.k2
     head = k2 // k1 * k1  # the groups whose windows reach step 0 share one
-    groups = Timeline(-((head - time.length) // k1), time.reverse, split=time.split)
+    groups = time.outer(-((head - time.length) // k1))
 
     def start(group: Array | int) -> Array:
         return jnp.minimum(head + (group + 1) * k1, time.length) - k2

@@ -59,12 +59,29 @@ SUB = _kind("sub")
 MUL = _kind("mul")
 DIV = _kind("div")
 NEG = _kind("neg")
+ABS = _kind("abs")
+SQUARE = _kind("square")
+ONE_MINUS_SQUARE = _kind("one_minus_square")
+ROUND = _kind("round")
+COMPLEX = _kind("complex")
+CONJ = _kind("conj")
 REAL = _kind("real")
+IMAG = _kind("imag")
 MAX_MIN = _kind("max min")
 CLAMP = _kind("clamp")
 INTEGER_POW = _kind("integer_pow")
 CAST = _kind("convert_element_type")
+BITCAST = _kind("bitcast_convert_type")
 SELECT = _kind("select_n")
+EQUAL = _kind("eq")
+UNEQUAL = _kind("ne")
+COMPARISONS = EQUAL | UNEQUAL | _kind("ge gt is_finite le lt")
+# Elementwise, without parameters, and named as the function of `jax.lax` that binds each.
+SCALAR_OPERATIONS = _kind(
+    "abs acos acosh and asin asinh atan atan2 atanh cbrt ceil cos cosh div erf erfc exp exp2 expm1"
+    " floor log log1p logistic max min mul neg not or pow rem rsqrt shift_left"
+    " shift_right_arithmetic shift_right_logical sign sin sinh sqrt sub tan tanh xor"
+)
 ARITHMETIC = _kind(
     "abs acos acosh add add_any asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp"
     " complex conj convert_element_type cos cosh digamma div erf erf_inv erfc exp exp2 expm1 floor"
@@ -77,13 +94,20 @@ ELEMENTWISE = ARITHMETIC | _kind(
     " sharding_constraint shift_left shift_right_arithmetic shift_right_logical stop_gradient xor"
 )
 
+# These take several times as long as an addition.
+TRANSCENDENTAL = _kind(
+    "acos acosh asin asinh atan atan2 atanh cbrt cos cosh erf erfc exp exp2 expm1 log log1p"
+    " logistic pow rem sin sinh tan tanh"
+)
+
 # Functions by the way in which they make a NaN or an infinity.
 SQRT = _kind("sqrt")
 CBRT = _kind("cbrt")
 ROOTS = SQRT | CBRT | _kind("pow rsqrt")
 LOG = _kind("log")
 LOGS = LOG | _kind("log1p")
-EXPS = _kind("exp exp2 expm1")
+EXP = _kind("exp")
+EXPS = EXP | _kind("exp2 expm1")
 ATAN2 = _kind("atan2")
 DIVISIONS = DIV | INTEGER_POW | _kind("rem")
 ON_UNIT_INTERVAL = _kind("acos asin atanh erf_inv")
@@ -99,13 +123,19 @@ PRODUCTS = DOT | CONV
 REDUCE_SUM = _kind("reduce_sum")
 REDUCE_MAX_MIN = _kind("reduce_max reduce_min")
 NUMERIC_REDUCTIONS = REDUCE_SUM | REDUCE_MAX_MIN | _kind("reduce_prod")
-REDUCTIONS = NUMERIC_REDUCTIONS | _kind("argmax argmin reduce_and reduce_or reduce_xor")
+PLAIN_REDUCTIONS = NUMERIC_REDUCTIONS | _kind("reduce_and reduce_or reduce_xor")
+ARGMAX = _kind("argmax")
+ARGMIN = _kind("argmin")
+REDUCTIONS = PLAIN_REDUCTIONS | ARGMAX | ARGMIN
 CUMULATIVE_MAX_MIN = _kind("cummax cummin")
-CUMULATIVE = CUMULATIVE_MAX_MIN | _kind("cumlogsumexp cumprod cumsum")
+RUNNING_TOTALS = CUMULATIVE_MAX_MIN | _kind("cumprod cumsum")
+CUMULATIVE = RUNNING_TOTALS | _kind("cumlogsumexp")
 SORT = _kind("sort")
 TOP_K = _kind("top_k")
 CHOLESKY = _kind("cholesky")
-ELIMINATIONS = _kind("lu triangular_solve")
+LU = _kind("lu")
+TRIANGULAR_SOLVE = _kind("triangular_solve")
+ELIMINATIONS = LU | TRIANGULAR_SOLVE
 SPECTRAL = _kind("eigh svd")
 MATRIX_FUNCTIONS = CHOLESKY | ELIMINATIONS | SPECTRAL | _kind("eig qr")
 
@@ -119,6 +149,8 @@ CONCATENATE = _kind("concatenate")
 SPLIT = _kind("split")
 STACK = _kind("stack")
 UNSTACK = _kind("unstack")
+TILE = _kind("tile")
+IOTA = _kind("iota")
 PAD = _kind("pad")
 SLICE = _kind("slice")
 DYNAMIC_SLICE = _kind("dynamic_slice")
@@ -132,13 +164,13 @@ CHECKPOINT_NAME = _kind("name")
 STOP_GRADIENT = _kind("stop_gradient")
 BARRIER = _kind("optimization_barrier")
 # These only present the same numbers differently, so XLA folds them into their readers.
-VIEWS = BROADCAST | RESHAPE | SQUEEZE | TRANSPOSE | _kind("iota")
+VIEWS = BROADCAST | RESHAPE | SQUEEZE | TRANSPOSE | IOTA
 # Each element of a result is an element of a floating-point operand.
 DATA_MOVEMENT = _kind(
     "broadcast_in_dim concatenate copy dynamic_slice dynamic_update_slice pad reshape rev select_n"
     " slice split squeeze stack stop_gradient tile transpose unstack"
 )
-COMPLEX_PARTS = REAL | _kind("conj imag")
+COMPLEX_PARTS = CONJ | IMAG | REAL
 # Linear in their floating-point operands together. Integer operands only choose among those.
 JOINTLY_LINEAR = _kind(
     "add add_any broadcast_in_dim complex concatenate convert_element_type copy"
@@ -172,11 +204,15 @@ SPMM = _kind("gradkit_product")
 SDDMM = _kind("gradkit_sample")
 SPMM_PULLBACK = _kind("gradkit_product_pullback")
 
+# Their results have the values of their first operands.
+IDENTITIES = BARRIER | CHECKPOINT_NAME | COPY | PVARY | STOP_GRADIENT
 # Cheaper to compute again than to store and load.
 CHEAP = VIEWS | _kind(
     "abs add add_any concatenate conj convert_element_type copy div integer_pow logistic max min"
     " mul neg one_minus_square pad rev select_n slice split square stop_gradient sub tanh"
 )
+# Continuous, and vectorised by XLA as by a kernel, so that they too cost less than a trip to memory.
+VECTOR_FUNCTIONS = EXP | LOG | SQRT | _kind("expm1 log1p rsqrt")
 # Pure, and the same under `vmap` as on one example at a time.
 VECTORISABLE = CHEAP | _kind(
     "acos acosh and argmax argmin asin asinh atan atan2 atanh bitcast_convert_type cbrt ceil clamp"

@@ -4,11 +4,13 @@ To add one, write its file here and add it to `BACKENDS`. The planner gives each
 end with the lowest estimate, and to the earliest in the list among equals.
 """
 
+from gradkit.recurrence._backends.cpu_kernel import CpuKernelBackend
 from gradkit.recurrence._backends.xla import BlockProducts, XlaBackend
 from gradkit.recurrence._schedule import Backend
 
 BACKENDS: list[Backend] = [
     XlaBackend(),
+    CpuKernelBackend(),
 ]
 
 __all__ = ["BACKENDS", "BlockProducts"]

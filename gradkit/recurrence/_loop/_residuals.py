@@ -27,13 +27,17 @@ from gradkit._jaxpr import (
     variables,
 )
 from gradkit.recurrence._loop._scaled import scaled_p
-from gradkit.recurrence._schedule import StepGraph, can_recompute, holds_state
+from gradkit.recurrence._schedule import Method, StepGraph, can_recompute, holds_state
 
 _SMOOTH_READERS = kinds.CHEAP - kinds.MAX_MIN | kinds.PRODUCTS | kinds.GATHER
 
 
 def forward_and_linear(
-    loop: Scan, avals: Sequence[Aval], unknown: Sequence[bool], memory_budget: int | None
+    loop: Scan,
+    avals: Sequence[Aval],
+    unknown: Sequence[bool],
+    memory_budget: int | None,
+    method: Method,
 ) -> Halves:
     """Cuts `loop` into what its known inputs determine, and the rest.
 
@@ -48,7 +52,7 @@ def forward_and_linear(
     step = StepGraph(early, inline(first, keep_rules=True), holds_state)
     count = unknown_out.count(False)
     outputs, residuals = step.outputs[:count], step.outputs[count:]
-    stored = _choose_stored(step, residuals, _read_exactly(second, residuals))
+    stored = _choose_stored(step, residuals, _read_exactly(second, residuals), method)
     kept = step.sources(residuals, {*step.invariant, *step.xs, *stored})
     kept_invariant = [var for var in kept if var in step.invariant]
     kept_xs = [var for var in kept if var in step.xs]
@@ -133,7 +137,9 @@ def _read_exactly(second: ClosedJaxpr, residuals: Sequence[Atom]) -> set[Var]:
     )
 
 
-def _choose_stored(step: StepGraph, residuals: Sequence[Atom], exact: set[Var]) -> list[Var]:
+def _choose_stored(
+    step: StepGraph, residuals: Sequence[Atom], exact: set[Var], method: Method
+) -> list[Var]:
     """The residuals that do not follow cheaply from earlier ones, xs and the weights."""
     wanted = {var for var in variables(residuals) if step.varies(var)}
     stored = [var for var in step.carry if var in wanted]
@@ -150,7 +156,8 @@ def _choose_stored(step: StepGraph, residuals: Sequence[Atom], exact: set[Var]) 
         if Scope.SEGMENT.is_on(eqn) and available.issuperset(reads):
             available.update(eqn.outvars)  # storing them would copy xs
             continue
-        cheap = can_recompute(eqn) and available.issuperset(reads)
+        quick = can_recompute(eqn) or (eqn in kinds.VECTOR_FUNCTIONS and method != "sequential")
+        cheap = quick and available.issuperset(reads)
         for var in eqn.outvars:
             if cheap and var not in exact:
                 available.add(var)

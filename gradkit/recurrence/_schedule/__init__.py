@@ -1,17 +1,20 @@
 """Decide how to run a loop: which work leaves it, and which back end runs what stays.
 
 `_step_graph` finds which of a step's values change from step to step. `_accumulators` finds the
-carries that only sum, and `_stages` cuts what is left into smaller loops, the stages. `_plan` puts
-these together with the thresholds of `_cost`, and asks the back ends about each stage through the
-interface in `_backend`. `_explain` puts the outcome into words. No back end is imported here.
+carries that only sum, and `_stages` cuts what is left into smaller loops, the stages. `_partition`
+puts these together with the thresholds of `_cost`. `_plan` asks the back ends about each stage
+through the interface in `_backend`, and `_explain` puts the outcome into words. No back end is
+imported here.
 """
 
 from gradkit.recurrence._schedule._accumulators import SCATTERS, Accumulator, widen
 from gradkit.recurrence._schedule._backend import (
+    KERNEL,
     Backend,
     Block,
     Estimate,
     Invariant,
+    Method,
     Results,
     Runner,
     Task,
@@ -26,19 +29,22 @@ from gradkit.recurrence._schedule._cost import (
 )
 from gradkit.recurrence._schedule._explain import describe
 from gradkit.recurrence._schedule._in_place import add_in_place
-from gradkit.recurrence._schedule._plan import Plan, decide
+from gradkit.recurrence._schedule._plan import Decision, Plan, decide
 from gradkit.recurrence._schedule._segments import segment_length
 from gradkit.recurrence._schedule._stacks import empty_stack, put_rows, take_rows
 from gradkit.recurrence._schedule._step_graph import StepGraph, can_recompute, holds_state
 
 __all__ = [
+    "KERNEL",
     "PLATFORMS",
     "SCATTERS",
     "Accumulator",
     "Backend",
     "Block",
+    "Decision",
     "Estimate",
     "Invariant",
+    "Method",
     "Plan",
     "Product",
     "Results",

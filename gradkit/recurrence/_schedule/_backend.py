@@ -11,7 +11,7 @@ back end has to get values right, and never derivatives.
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Final, Literal, NamedTuple, Protocol
 
 from jax import Array
 from jax.extend.core import JaxprEqn, Var
@@ -24,6 +24,10 @@ from gradkit.recurrence._schedule._stages import Stage
 from gradkit.recurrence._schedule._step_graph import (
     StepGraph,
 )
+
+# How the caller wants stages to run. "sequential" leaves out the back ends that are named KERNEL.
+Method = Literal["auto", "sequential", "kernel"]
+KERNEL: Final = "kernel"
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,6 +94,7 @@ class Estimate:
         memory_per_step: The bytes of its temporaries for each step in a block.
         block: How many steps it would like to run at once. Memory may allow fewer.
         notes: Remarks on single equations, for `explain` to show.
+        remark: How the back end would run the stage, in words that follow "It runs it".
     """
 
     cost: float
@@ -97,6 +102,7 @@ class Estimate:
     memory_per_step: int = 0
     block: int = 1
     notes: Mapping[JaxprEqn, str] = field(default_factory=dict)
+    remark: str = ""
 
 
 @dataclass(frozen=True)

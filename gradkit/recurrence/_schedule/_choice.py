@@ -13,7 +13,7 @@ class Choice:
 
     Attributes:
         task: The question that they were asked.
-        offers: Those that can run the stage, with their estimates, cheapest first.
+        offers: Those that can run the stage, with their estimates, the chosen one first.
         declined: The others, each with the reason.
     """
 
@@ -32,8 +32,11 @@ class Choice:
         return self.offers[0][1]
 
 
-def choose_backend(task: Task, backends: Sequence[Backend]) -> Choice:
-    """Asks each of `backends` about a stage. Of two that cost the same, the earlier one wins."""
+def choose_backend(task: Task, backends: Sequence[Backend], preferred: str = "") -> Choice:
+    """Asks each of `backends` about a stage. Of two that cost the same, the earlier one wins.
+
+    One whose name is `preferred` wins at any cost.
+    """
     offers, declined = [], []
     for backend in backends:
         if (reason := backend.objection(task)) is not None:
@@ -44,4 +47,5 @@ def choose_backend(task: Task, backends: Sequence[Backend]) -> Choice:
             declined.append((backend, "it would take too much memory"))
         else:
             offers.append((backend, estimate))
-    return Choice(task, sorted(offers, key=lambda offer: offer[1].cost), declined)
+    offers.sort(key=lambda offer: (offer[0].name != preferred, offer[1].cost))
+    return Choice(task, offers, declined)

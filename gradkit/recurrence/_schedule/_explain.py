@@ -44,6 +44,7 @@ def _backends(decision: Decision) -> Iterator[str]:
         plain, answers = max(choice.task.plain_cost, 1), []
         for backend, estimate in choice.offers:
             verb = "runs it" if decision.plan and backend is choice.backend else "would run it"
-            answers.append(f"{backend.name} {verb} at {estimate.cost / plain:.2f}x the plain cost")
+            cost = f"at {estimate.cost / plain:.2f}x the plain cost"
+            answers.append(" ".join(filter(None, [backend.name, verb, estimate.remark, cost])))
         answers += [f"{backend.name} is declined, since {why}" for backend, why in choice.declined]
         yield f"Stage {number}: {'; '.join(answers)}."

@@ -3,14 +3,16 @@
 The loop runs in blocks of steps. Within a block, the equations that depend on the step before run
 in stages, each a loop of its own on the cheapest back end. All other equations run once for the
 whole block. There is a plan only if it beats `lax.scan`: because a product leaves the loop, or
-because a back end runs a stage at a lower cost.
+because a back end runs a stage at a lower cost. The full partition of the step, which suits
+kernels, is tried before the lean one.
 
 The memory budget goes first to copies of weights, then to what the back ends hold, and what is left
 sets the number of steps in a block.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 import jax
 from jax import export
@@ -18,17 +20,25 @@ from jax.extend.core import JaxprEqn, Var
 
 from gradkit._jaxpr import Scan, aval_of, inline, kinds, nbytes, variables
 from gradkit.recurrence._schedule import _cost
-from gradkit.recurrence._schedule._accumulators import Accumulator, find_accumulators
-from gradkit.recurrence._schedule._backend import Backend, Task
+from gradkit.recurrence._schedule._accumulators import Accumulator
+from gradkit.recurrence._schedule._backend import KERNEL, Backend, Method, Task
 from gradkit.recurrence._schedule._choice import Choice, choose_backend
 from gradkit.recurrence._schedule._concatenations import merge_concatenations, separate_products
-from gradkit.recurrence._schedule._cost import CostModel, Product, Target
-from gradkit.recurrence._schedule._stages import Cycles, Stage, make_stages
+from gradkit.recurrence._schedule._cost import Target
+from gradkit.recurrence._schedule._partition import (
+    Partition,
+    full_partition,
+    lean_partition,
+    summed_by,
+)
+from gradkit.recurrence._schedule._stages import Stage
 from gradkit.recurrence._schedule._step_graph import (
     StepGraph,
     is_array,
-    is_movable,
 )
+
+# Full stages slow XLA's loop down, so they are kept only if kernels get this share of their work.
+_MOSTLY = 0.8
 
 
 @dataclass(frozen=True)
@@ -74,16 +84,28 @@ class Decision:
     stays: dict[JaxprEqn, str | None] = field(default_factory=dict)
     choices: list[Choice] = field(default_factory=list)
 
+    @property
+    def kernel_share(self) -> float:
+        """How much of the stages' work the plan gives to kernels, from 0 to 1."""
+        choices = self.plan.choices if self.plan else []
+        costs = [(choice.backend.name, choice.task.plain_cost + 1) for choice in choices]
+        total = sum(cost for _, cost in costs)
+        return sum(cost for name, cost in costs if name == KERNEL) / max(total, 1)
+
 
 def decide(
-    loop: Scan, target: Target, memory_budget: int | None, backends: Sequence[Backend]
+    loop: Scan,
+    target: Target,
+    memory_budget: int | None,
+    backends: Sequence[Backend],
+    method: Method = "auto",
 ) -> Decision:
     """Plans how to run `loop`, with each stage on one of `backends`.
 
     `memory_budget` is the number of bytes that the plan may use beyond a fixed allowance. None
     means that the caller has turned splitting off.
     """
-    if memory_budget is None:
+    if memory_budget is None and method != KERNEL:
         return Decision(None, "split is False")
     if not isinstance(loop.length, int) or loop.length < 2:
         return Decision(None, "it has fewer than two steps, or a symbolic number")
@@ -93,72 +115,58 @@ def decide(
         return Decision(None, f"it has {reason}")
     # Dead-code elimination may have dropped residuals since the budget was set.
     stored = loop.length * nbytes([*step.xs, *step.ys])
-    budget = _cost.ALLOWANCE + min(memory_budget, stored * 3 // 2)
+    budget = _cost.ALLOWANCE + min(memory_budget or 0, stored * 3 // 2)
     step = separate_products(loop, merge_concatenations(loop, step), model, budget // 2)
+    plan = partial(_decide_on, loop, step, target, budget, bool(memory_budget), method)
+    if method == "sequential":
+        others = [backend for backend in backends if backend.name != KERNEL]
+        return plan(lean_partition(step, model), others)
+    if target.platform == "cpu":
+        full = plan(full_partition(step, None if memory_budget is None else model), backends)
+        if full.kernel_share > (0 if method == KERNEL else _MOSTLY):
+            return full
+        if memory_budget is None:
+            return replace(full, plan=None, reason="split is False")
+    return plan(lean_partition(step, model), backends)
 
-    accumulators = find_accumulators(step)
-    heavy = _too_large_to_stack(step, accumulators)
-    accumulators = [total for total in accumulators if heavy.isdisjoint(total.reads)]
-    summed = variables(var for total in accumulators for var in total.reads)
-    carry = sorted(set(range(loop.num_carry)) - {total.index for total in accumulators})
-    roots = [*(step.next_carry[index] for index in carry), *step.ys, *summed]
-    cycles = Cycles(step, carry, roots, heavy)
 
-    free = {
-        eqn: _cost.weight_product(step, eqn) for eqn in cycles.eqns if not cycles.needs_loop(eqn)
-    }
-    merged = [eqn for total in accumulators for eqn in total.merged]
-    free.update((eqn, _cost.accumulated_product(eqn)) for eqn in merged)
-    moved = {eqn: product for eqn, product in free.items() if product and model.gains(product)}
-    stages = make_stages(step, cycles, moved, summed)
-    stays = {
-        eqn: _why_it_stays(eqn, free, heavy, model)
-        for eqn in step.eqns
-        if (eqn in free or eqn in cycles.group) and _is_notable(eqn)
-    }
-
+def _decide_on(
+    loop: Scan,
+    step: StepGraph,
+    target: Target,
+    budget: int,
+    stores_steps: bool,
+    method: Method,
+    partition: Partition,
+    backends: Sequence[Backend],
+) -> Decision:
+    """Chooses the back ends and the size of a block for one partition of the step."""
+    stages, moved, stays = partition.stages, partition.moved, partition.stays
     hoisted = step.sources(step.outputs, step.invariant, also=step.effects)
     copies = sorted(nbytes([var]) for var in hoisted if step.producer(var))
     budget -= sum(copies[:-1])  # an ordinary scan holds one at a time
     choices: list[Choice] = []
     for stage in stages:
-        choices.append(
-            choose_backend(Task(stage, step, loop, target, budget, bool(moved)), backends)
-        )
+        task = Task(stage, step, loop, target, budget, bool(moved))
+        choices.append(choose_backend(task, backends, preferred=method))
         if not choices[-1].offers:
             return Decision(None, f"no back end can run its stage {len(choices)}", stays, choices)
         budget -= choices[-1].estimate.memory
-    if not moved and sum(c.task.plain_cost - c.estimate.cost for c in choices) <= 0:
+    asked = any(choice.backend.name == method for choice in choices)
+    if not (moved or asked) and sum(c.task.plain_cost - c.estimate.cost for c in choices) <= 0:
         return Decision(None, "nothing in it gains from moving", stays, choices)
 
     estimates = [choice.estimate for choice in choices]
-    wishes = [model.full_rows // product.rows for product in moved.values()]
+    wishes = [target.model.full_rows // product.rows for product in moved.values()]
     wanted = max([2, *wishes, *(estimate.block for estimate in estimates)])
-    per_step = _bytes_per_step(step, stages, summed) + sum(e.memory_per_step for e in estimates)
+    per_step = _bytes_per_step(step, stages, summed_by(partition.accumulators))
+    per_step += sum(estimate.memory_per_step for estimate in estimates)
     affordable = budget // max(per_step, 1)
     block = _cost.divisor_near(loop.length, wanted, affordable)
-    if block < 2 or (not memory_budget and affordable < _cost.LEAST_BLOCK):
+    if block < 2 or (not stores_steps and affordable < _cost.LEAST_BLOCK):
         return Decision(None, "a block of its steps would take too much memory", stays, choices)
-    plan = Plan(target, loop, step, choices, accumulators, hoisted, block)
+    plan = Plan(target, loop, step, choices, partition.accumulators, hoisted, block)
     return Decision(plan, "", stays, choices)
-
-
-def _is_notable(eqn: JaxprEqn) -> bool:
-    """Whether `explain` lists `eqn`."""
-    return eqn in kinds.PRODUCTS | kinds.LOOPS | kinds.COND or bool(eqn.effects)
-
-
-def _why_it_stays(
-    eqn: JaxprEqn, free: Mapping[JaxprEqn, Product | None], heavy: set[Var], model: CostModel
-) -> str | None:
-    if eqn in free:
-        product = free[eqn]
-        return model.objection(product) if product else "neither operand is a weight"
-    if not is_movable(eqn):
-        return "gradkit does not move this kind of operation"
-    if heavy.intersection(variables([*eqn.invars, *eqn.outvars])):
-        return "what it reads or makes is too large to stack"
-    return "each step needs the one before"
 
 
 def _unusual_type(var: Var) -> str | None:
@@ -171,16 +179,6 @@ def _unusual_type(var: Var) -> str | None:
     if aval.memory_space != jax.memory.Space.Device:
         return "arrays in the host's memory"
     return "symbolic shapes" if any(map(export.is_symbolic_dim, aval.shape)) else None
-
-
-def _too_large_to_stack(step: StepGraph, accumulators: Sequence[Accumulator]) -> set[Var]:
-    """The varying values that are far larger than any operand or result of a weight's product."""
-    eqns = [eqn for eqn in step.eqns if _cost.weight_product(step, eqn)]
-    activations = [var for eqn in eqns for var in (*step.varying_inputs(eqn), *eqn.outvars)]
-    for total in accumulators:
-        activations += [var for eqn in total.merged for var in step.varying_inputs(eqn)]
-    limit = 2 * max((aval_of(var).size for var in activations), default=0)
-    return {var for var in step.varying if aval_of(var).size > limit}
 
 
 def _bytes_per_step(step: StepGraph, stages: Sequence[Stage], summed: Sequence[Var]) -> int:

@@ -6,6 +6,7 @@ That costs memory, and is done only where it buys speed.
 
 from gradkit._jaxpr import Scan, inline, kinds, nbytes
 from gradkit.recurrence._schedule import _cost
+from gradkit.recurrence._schedule._backend import KERNEL, Method
 from gradkit.recurrence._schedule._step_graph import StepGraph
 
 _LONGEST = 32
@@ -13,7 +14,7 @@ _LONGEST = 32
 _SMALL = 2**16
 
 
-def segment_length(loop: Scan, target: _cost.Target) -> int:
+def segment_length(loop: Scan, target: _cost.Target, method: Method) -> int:
     """The number of steps in a segment, whatever the loop's length. It is a power of two."""
     step, model = StepGraph(loop, inline(loop.body, keep_rules=False)), target.model
     made = (var for eqn in step.eqns if eqn not in kinds.VIEWS for var in eqn.outvars)
@@ -23,5 +24,7 @@ def segment_length(loop: Scan, target: _cost.Target) -> int:
     products = filter(None, (_cost.weight_product(step, eqn) for eqn in step.eqns))
     wishes = [model.full_rows // product.rows for product in products if model.gains(product)]
     for_splitting = min(max(wishes, default=1), _cost.ALLOWANCE // max(per_step, 1))
+    if method == KERNEL:
+        for_splitting = max(2, _cost.ALLOWANCE // max(per_step, 1))
     length = min(max(1, for_splitting, _SMALL // max(per_step, 1)), _LONGEST)
     return 1 << (length.bit_length() - 1)

@@ -6,7 +6,7 @@ the product between them done for many steps at once.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from graphlib import TopologicalSorter
 from itertools import pairwise
@@ -96,6 +96,10 @@ class Cycles:
         for node, group in self.group.items():
             self.members[group].append(node)
 
+    def bind(self, eqns: Iterable[JaxprEqn]) -> None:
+        """Has these equations run in a loop, although none needs to."""
+        self._bound.update(eqns)
+
     def needs_loop(self, node: Node) -> bool:
         """Whether `node` must run one step at a time."""
         return node in self._bound or len(self.members[self.group[node]]) > 1
@@ -136,16 +140,23 @@ def _strong_components(nodes: list[Node], edges: list[tuple[Node, Node]]) -> dic
 
 
 def make_stages(
-    step: StepGraph, cycles: Cycles, moved: Collection[JaxprEqn], summed: Sequence[Var]
+    step: StepGraph,
+    cycles: Cycles,
+    level: Mapping[Node, int],
+    summed: Sequence[Var],
+    absorb: bool = False,
 ) -> list[Stage]:
-    """The stages, in the order they run. `summed` are the values that accumulators read."""
-    level = cycles.levels(moved)
+    """The stages, in the order they run. `summed` are the values that accumulators read.
+
+    With `absorb`, a stage runs every equation of its level, and not only those that its loop needs.
+    """
     repeated = _repeated(step, cycles)
     stacked = {var for var in step.varying if step.producer(var) not in repeated}
     made_at = {var: level[node] for var, node in cycles.producer.items()}
     loops = []
     for number in sorted({level[node] for node in level if cycles.needs_loop(node)}):
-        bound = [node for node in level if level[node] == number and cycles.needs_loop(node)]
+        own_level = (node for node in level if level[node] == number and node not in repeated)
+        bound = [node for node in own_level if absorb or cycles.needs_loop(node)]
         carry = [node for node in bound if isinstance(node, int)]
         outside = {var for var in stacked if made_at.get(var, 0) != number}
         roots = [step.next_carry[index] for index in carry]

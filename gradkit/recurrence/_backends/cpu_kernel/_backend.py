@@ -1,0 +1,176 @@
+"""Answer the planner's questions about running a stage as one kernel, and call that kernel."""
+
+import math
+import os
+from functools import partial
+from weakref import WeakKeyDictionary
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from gradkit._core import Aval
+from gradkit._jaxpr import aval_of, kinds, nbytes, nested, stacked_type, variables
+from gradkit.recurrence._backends.cpu_kernel import _jit
+from gradkit.recurrence._backends.cpu_kernel._function import row_bytes, write_module
+from gradkit.recurrence._backends.cpu_kernel._layout import padded_row
+from gradkit.recurrence._backends.cpu_kernel._packing import Packed
+from gradkit.recurrence._backends.cpu_kernel._tuning import Kernel, tune
+from gradkit.recurrence._kernel import Role, Tensor, UnsupportedError, stage_program
+from gradkit.recurrence._schedule import (
+    KERNEL,
+    Block,
+    Estimate,
+    Invariant,
+    Results,
+    Runner,
+    Task,
+    operation_count,
+)
+
+# More instructions than this would take LLVM too long.
+_MOST_INSTRUCTIONS = 30_000
+# Rough times in nanoseconds. They need only tell which of two ways is clearly the faster.
+_PER_INSTRUCTION = 0.14
+_PER_CALL = 5000
+_XLA_PER_EQUATION = 25
+_XLA_PER_ENTRY = 0.08
+_XLA_PER_MULTIPLICATION = 0.06
+# The stacks that pass between a kernel and the products around it should stay in the cache.
+_BLOCK_BYTES = 2**21
+
+
+class CpuKernelBackend:
+    """Machine code that runs all steps of a block, one tile of the lanes after another."""
+
+    name = KERNEL
+
+    def __init__(self) -> None:
+        self._kernels: WeakKeyDictionary[Task, Kernel | str] = WeakKeyDictionary()
+
+    def objection(self, task: Task) -> str | None:
+        """The reason that there is no kernel for the stage, or None."""
+        if task.target.platform != "cpu":
+            return "it generates code only for CPUs"
+        if task.target.exported:
+            return "an exported program must run without gradkit"
+        if task.target.partitioned:
+            return "XLA cannot spread it over several devices"
+        kernel = self._tuned(task)
+        return kernel if isinstance(kernel, str) else None
+
+    def estimate(self, task: Task) -> Estimate:
+        """The plain cost, times the ratio of the times that the kernel and XLA's loop would take."""
+        kernel, stage = self._kernel(task), task.stage
+        # One core counts as two, so that confining a process to one does not change its results.
+        threads = max(2, os.cpu_count() or 1)
+        time = _PER_INSTRUCTION * kernel.cost(threads) + _PER_CALL / task.loop.length
+        passed = nbytes([*stage.reads, *stage.writes])
+        by_role = {role: [t for t in kernel.results if t.role is role] for role in Role}
+        packed = [tensor for tensor in kernel.operands if isinstance(tensor.key, Packed)]
+        lanes = f"in {kernel.tiles} tiles of {kernel.rows} lanes" if kernel.tiles else "in one task"
+        return Estimate(
+            cost=max(task.plain_cost, 1) * time / _xla_time(task, threads),
+            memory=sum(map(_bytes, (*packed, *by_role[Role.TOTAL]))),
+            memory_per_step=sum(map(row_bytes, by_role[Role.PARTIAL])),
+            block=max(1, _BLOCK_BYTES // passed) if passed else task.loop.length,
+            remark=lanes,
+        )
+
+    def prepare(self, task: Task, invariant: Invariant) -> Runner:
+        """Compiles the kernel and packs its weights."""
+        kernel = self._kernel(task)
+        key = _jit.register(write_module(kernel, _jit.host(), task.loop.reverse), kernel.tiles)
+
+        def value(key: object) -> Array:
+            return key.of(value(key.weight.key)) if isinstance(key, Packed) else invariant(key)  # type: ignore[arg-type]
+
+        weights = {t: value(t.key) for t in kernel.operands if t.role is Role.INVARIANT}
+        return partial(_run, task, kernel, key, weights)
+
+    def _kernel(self, task: Task) -> Kernel:
+        kernel = self._tuned(task)
+        assert isinstance(kernel, Kernel)
+        return kernel
+
+    def _tuned(self, task: Task) -> Kernel | str:
+        if task not in self._kernels:
+            try:
+                self._kernels[task] = _tune(task)
+            except UnsupportedError as error:
+                self._kernels[task] = str(error)
+        return self._kernels[task]
+
+
+def _tune(task: Task) -> Kernel:
+    step, stage = task.step, task.stage
+    carry = [(step.carry[index], step.next_carry[index]) for index in stage.carry]
+    outputs = {Role.Y: [step.ys[index] for index in stage.ys], Role.WRITE: list(stage.writes)}
+    read = [*(new for _, new in carry), *(atom for eqn in stage.eqns for atom in eqn.invars)]
+    weights = [var for var in variables(read) if var in step.invariant]
+    inputs = {Role.INVARIANT: weights, Role.X: stage.xs, Role.READ: stage.reads}
+    program = stage_program(stage.eqns, carry, inputs, outputs)
+    if reason := _jit.obstacle():
+        raise UnsupportedError(reason)
+    kernel = tune(program, _jit.host())
+    if sum(routine.size for routine in kernel.routines) > _MOST_INSTRUCTIONS:
+        raise UnsupportedError("its code would take too long to compile")
+    return kernel
+
+
+def _bytes(tensor: Tensor) -> int:
+    return math.prod(tensor.shape) * tensor.dtype.itemsize
+
+
+def _xla_time(task: Task, threads: int) -> float:
+    """Roughly the nanoseconds that one step of the stage takes in `lax.scan`."""
+    time = 0.0
+    for *outer, eqn in nested(task.stage.eqns):
+        work = 0 if eqn in kinds.VIEWS else operation_count(eqn)
+        if eqn in kinds.DYNAMIC_UPDATE_SLICE | kinds.SCATTERS:  # XLA updates in place
+            work = min(
+                aval_of(x).size for x in eqn.invars[1:] if aval_of(x).ndim or x is eqn.invars[1]
+            )
+        own = work * (_XLA_PER_MULTIPLICATION if eqn in kinds.DOT else _XLA_PER_ENTRY)
+        own *= 8 if eqn in kinds.TRANSCENDENTAL else 1
+        # XLA gives an operation to several threads if each gets about 20 microseconds of it.
+        own /= min(max(own / 20_000, 1), threads)
+        repeats = math.prod(loop.params["length"] for loop in outer if loop in kinds.LAX_SCAN)
+        time += repeats * (own + _XLA_PER_EQUATION)
+    stage = task.stage
+    return time + _XLA_PER_EQUATION * (1 + len([*stage.xs, *stage.reads, *stage.ys, *stage.writes]))
+
+
+def _run(
+    task: Task, kernel: Kernel, key: str, weights: dict[Tensor, Array], block: Block
+) -> Results:
+    step, stage, size = task.step, task.stage, block.size
+    given = {Role.X: block.xs, Role.READ: block.reads, Role.FIRST: dict(enumerate(block.carry))}
+    args = [jnp.stack([jnp.int32(block.start), jnp.int32(size)])]
+    args += [weights[t] if t in weights else given[t.role][t.key] for t in kernel.operands]  # type: ignore[index]
+    types = {
+        Role.LAST: [aval_of(step.carry[index]) for index in stage.carry],
+        Role.Y: list(map(jax.typeof, block.ys)),
+        Role.WRITE: [stacked_type(aval_of(var), size) for var in stage.writes],
+    }
+
+    def result_type(tensor: Tensor) -> Aval:
+        if tensor.role in types:
+            return types[tensor.role][tensor.key]  # type: ignore[call-overload]
+        rows = size if tensor.role is Role.PARTIAL else 1
+        return jax.typeof(
+            np.broadcast_to(tensor.dtype.type(0), (rows, tensor.shape[0], padded_row(tensor)))
+        )
+
+    aliases = {}
+    for number, tensor in enumerate(kernel.results):
+        # A kernel that writes every row needs no array to write into.
+        if tensor.role is Role.Y and size < task.loop.length:
+            aliases[len(args)] = number
+            args.append(block.ys[tensor.key])  # type: ignore[call-overload]
+    threads = _PER_INSTRUCTION * kernel.cost(1) * size > 4 * _PER_CALL
+    values = _jit.call(key, args, list(map(result_type, kernel.results)), aliases, threads)
+    found = {(t.role, t.key): value for t, value in zip(kernel.results, values, strict=True)}
+    carry, ys, writes = ([found[role, i] for i in range(len(own))] for role, own in types.items())
+    return Results(carry, ys, writes)

@@ -1,0 +1,161 @@
+"""Share a step's equations out between the stages and the work that runs once for a block.
+
+There are two ways, since back ends want opposite things. In XLA's loop each equation is slow, so a
+stage holds as little as it can. In a kernel arithmetic is cheap and stacking its results is not, so
+a stage holds all that it can.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from jax.extend.core import JaxprEqn, Var
+
+from gradkit._jaxpr import aval_of, kinds, variables
+from gradkit.recurrence._kernel import can_lower
+from gradkit.recurrence._schedule import _cost
+from gradkit.recurrence._schedule._accumulators import SCATTERS, Accumulator, find_accumulators
+from gradkit.recurrence._schedule._cost import CostModel, Product
+from gradkit.recurrence._schedule._stages import Cycles, Node, Stage, make_stages
+from gradkit.recurrence._schedule._step_graph import StepGraph, is_movable
+
+
+@dataclass(frozen=True)
+class Partition:
+    """The stages of a step, in the order they run, and what they leave to be done for each block.
+
+    Attributes:
+        accumulators: The carries that are updated once per block.
+        moved: The products that leave the loop because they are faster for many steps at once.
+        stays: For each product, effect and inner loop in the step, the reason that it would stay
+            in a stage, or None if it is free to leave.
+    """
+
+    stages: list[Stage]
+    accumulators: list[Accumulator]
+    moved: dict[JaxprEqn, Product]
+    stays: dict[JaxprEqn, str | None]
+
+
+def lean_partition(step: StepGraph, model: CostModel) -> Partition:
+    """Stages of only the equations that depend on the step before, or are too large to stack."""
+    accumulators = find_accumulators(step)
+    heavy = _too_large_to_stack(step, accumulators)
+    accumulators = [total for total in accumulators if heavy.isdisjoint(total.reads)]
+    cycles = _cycles(step, accumulators, heavy)
+    free = _free_products(step, cycles, accumulators)
+    moved = _gainful(free, model)
+    stages = make_stages(step, cycles, cycles.levels(moved), summed_by(accumulators))
+    return Partition(stages, accumulators, moved, _reasons(step, cycles, free, heavy, model))
+
+
+def full_partition(step: StepGraph, model: CostModel | None) -> Partition:
+    """Stages of all equations but large products, and those that no kernel can hold.
+
+    With no `model`, no product leaves the loop.
+    """
+    accumulators = find_accumulators(step)
+    cycles = _cycles(step, accumulators)
+    free = _free_products(step, cycles, accumulators)
+    # A kernel needs no stacks of its own, so any product with a large weight repays its stacks.
+    moved = {
+        eqn: product
+        for eqn, product in free.items()
+        if product and model and (product.weight >= model.least_weight or eqn in SCATTERS)
+    }
+    outside = {*moved, *(eqn for eqn in free if not can_lower(eqn))}
+    level = cycles.levels(outside)
+    # The terms of the other sums come out of a stage, which adds them up as it goes.
+    accumulators = [
+        total
+        for total in accumulators
+        if not outside.isdisjoint([*total.merged, *total.through])
+        or not max(
+            (level[cycles.producer[v]] for v in total.reads if v in cycles.producer), default=0
+        )
+        % 2
+    ]
+    cycles = _cycles(step, accumulators)
+    if not any(map(cycles.needs_loop, cycles.group)):
+        # With no recurrence at all, the step itself is the stage.
+        cycles.bind(eqn for eqn in cycles.eqns if eqn not in outside and eqn not in kinds.VIEWS)
+    level = _postponed(cycles, cycles.levels(outside), outside)
+    reasons = _reasons(step, cycles, free, (), model)
+    reasons.update((eqn, None) for eqn in moved if eqn in reasons)
+    stages = make_stages(step, cycles, level, summed_by(accumulators), absorb=True)
+    return Partition(stages, accumulators, moved, reasons)
+
+
+def summed_by(accumulators: Sequence[Accumulator]) -> list[Var]:
+    """The per-step values that accumulators read."""
+    return variables(var for total in accumulators for var in total.reads)
+
+
+def _cycles(
+    step: StepGraph, accumulators: Sequence[Accumulator], heavy: Collection[Var] = ()
+) -> Cycles:
+    carry = sorted(set(range(len(step.carry))) - {total.index for total in accumulators})
+    roots = [*(step.next_carry[index] for index in carry), *step.ys, *summed_by(accumulators)]
+    return Cycles(step, carry, roots, heavy)
+
+
+def _free_products(
+    step: StepGraph, cycles: Cycles, accumulators: Sequence[Accumulator]
+) -> dict[JaxprEqn, Product | None]:
+    """The equations that need no loop, each with its sizes if it is a weight's product."""
+    free = {
+        eqn: _cost.weight_product(step, eqn) for eqn in cycles.eqns if not cycles.needs_loop(eqn)
+    }
+    merged = (eqn for total in accumulators for eqn in total.merged)
+    return free | {eqn: _cost.accumulated_product(eqn) for eqn in merged}
+
+
+def _gainful(free: Mapping[JaxprEqn, Product | None], model: CostModel) -> dict[JaxprEqn, Product]:
+    return {eqn: product for eqn, product in free.items() if product and model.gains(product)}
+
+
+def _postponed(
+    cycles: Cycles, level: dict[Node, int], outside: Collection[JaxprEqn]
+) -> dict[Node, int]:
+    """The levels, with the work that would run between stages put where it is first needed."""
+    level = dict(level)
+    first: dict[Node, int] = {}
+    carries = [node for node in cycles.before if isinstance(node, int)]
+    for node in (*carries, *reversed(cycles.eqns)):
+        if not level[node] % 2 and node not in outside:
+            level[node] = first.get(node, level[node])
+        for earlier in cycles.before[node]:
+            first[earlier] = min(first.get(earlier, level[node]), level[node])
+    return level
+
+
+def _reasons(
+    step: StepGraph,
+    cycles: Cycles,
+    free: Mapping[JaxprEqn, Product | None],
+    heavy: Collection[Var],
+    model: CostModel | None,
+) -> dict[JaxprEqn, str | None]:
+    def why_it_stays(eqn: JaxprEqn) -> str | None:
+        if eqn in free:
+            if not (product := free[eqn]):
+                return "neither operand is a weight"
+            return model.objection(product) if model else "split is False"
+        if not is_movable(eqn):
+            return "gradkit does not move this kind of operation"
+        if any(var in heavy for var in variables([*eqn.invars, *eqn.outvars])):
+            return "what it reads or makes is too large to stack"
+        return "each step needs the one before"
+
+    known = (eqn for eqn in step.eqns if eqn in free or eqn in cycles.group)
+    notable = kinds.PRODUCTS | kinds.LOOPS | kinds.COND
+    return {eqn: why_it_stays(eqn) for eqn in known if eqn in notable or eqn.effects}
+
+
+def _too_large_to_stack(step: StepGraph, accumulators: Sequence[Accumulator]) -> set[Var]:
+    """The varying values that are far larger than any operand or result of a weight's product."""
+    eqns = [eqn for eqn in step.eqns if _cost.weight_product(step, eqn)]
+    activations = [var for eqn in eqns for var in (*step.varying_inputs(eqn), *eqn.outvars)]
+    for total in accumulators:
+        activations += [var for eqn in total.merged for var in step.varying_inputs(eqn)]
+    limit = 2 * max((aval_of(var).size for var in activations), default=0)
+    return {var for var in step.varying if aval_of(var).size > limit}
