@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "pages.h"
 #include "parallel.h"
 #include "tiles.h"
 #include "xla/ffi/api/ffi.h"
@@ -178,9 +179,11 @@ ffi::Error MultiplyBlock(ffi::ThreadPool pool, Input left, Input right, Input st
   const Matrix a{left.typed_data(), left.dimensions()[1], left_transposed};
   const Matrix b{right.typed_data(), right.dimensions()[1], right_transposed};
   // Cutting the rows repeats the packing, so do that only to give each thread a few tasks.
-  const int64_t across = CeilDiv(columns, BlockProduct::kColumns);
+  int64_t across = CeilDiv(columns, BlockProduct::kColumns);
   const int64_t down = std::max<int64_t>(1, std::min(CeilDiv(4 * pool.num_threads(), across),
                                                      rows / (2 * BlockProduct::kRows)));
+  if (across * down < pool.num_threads()) across = CeilDiv(columns, BlockProduct::kColumns / 2);
+  MapHugePages(pool, out->untyped_data(), out->size_bytes());
   ParallelFor(pool, across * down, [&](int64_t task) {
     const int64_t p = task / across, q = task % across;
     const int64_t i = Cut(rows, 12, p, down), j = Cut(columns, kPanel, q, across);

@@ -57,7 +57,7 @@ ffi::Error RunKernel(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::Remaini
   for (size_t i = 0; i < rets.size(); ++i) {
     const ffi::AnyBuffer result = **rets.get<ffi::AnyBuffer>(i);
     results.push_back(result.untyped_data());
-    PreferHugePages(result.untyped_data(), result.size_bytes());
+    MapHugePages(pool, result.untyped_data(), result.size_bytes());
   }
   // Every thread treats denormal numbers as the calling one does.
   std::fenv_t mode;
@@ -76,7 +76,22 @@ ffi::Error RunKernel(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::Remaini
   return failed ? ffi::Error::Internal("gradkit: a kernel ran out of memory") : ffi::Error::Success();
 }
 
+// Results that are left as they are, for a loop that goes on to write all of them.
+ffi::Error Allocate(ffi::ThreadPool pool, ffi::RemainingArgs, ffi::RemainingRets rets) {
+  for (size_t i = 0; i < rets.size(); ++i) {
+    const ffi::AnyBuffer result = **rets.get<ffi::AnyBuffer>(i);
+    MapHugePages(pool, result.untyped_data(), result.size_bytes());
+  }
+  return ffi::Error::Success();
+}
+
 }  // namespace
+
+GRADKIT_EXPORT XLA_FFI_Error* gradkit_allocate(XLA_FFI_CallFrame* frame) {
+  static auto* handler = ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets()
+      .To(Allocate).release();
+  return handler->Call(frame);
+}
 
 GRADKIT_EXPORT void gradkit_register_kernel(const char* key, decltype(Kernel::run) run,
                                             int64_t tiles, int64_t scratch_bytes) {

@@ -18,7 +18,7 @@ from typing import NamedTuple
 import jax
 
 _INTERFACE = 3  # as in native/version.cc
-_HANDLERS = ("block_product", "pack", "run_kernel", "sort", "sweep", "thin_product")
+_HANDLERS = ("allocate", "block_product", "pack", "run_kernel", "sort", "sweep", "thin_product")
 _FILE = "libkernels.so"
 
 _REINSTALL = "Install gradkit again, with pip's options --force-reinstall and --no-cache-dir"

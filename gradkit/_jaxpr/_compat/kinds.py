@@ -211,8 +211,6 @@ CHEAP = VIEWS | _kind(
     "abs add add_any concatenate conj convert_element_type copy div integer_pow logistic max min"
     " mul neg one_minus_square pad rev select_n slice split square stop_gradient sub tanh"
 )
-# Continuous, and vectorised by XLA as by a kernel, so that they too cost less than a trip to memory.
-VECTOR_FUNCTIONS = EXP | LOG | SQRT | _kind("expm1 log1p rsqrt")
 # Pure, and the same under `vmap` as on one example at a time.
 VECTORISABLE = CHEAP | _kind(
     "acos acosh and argmax argmin asin asinh atan atan2 atanh bitcast_convert_type cbrt ceil clamp"

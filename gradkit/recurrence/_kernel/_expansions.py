@@ -13,6 +13,7 @@ from gradkit._jaxpr import aval_of, kinds, name_of
 from gradkit.recurrence._kernel import _complex, _indexing, _linear_algebra
 
 _LONGEST_CUMULATIVE = 32
+_LONGEST_SORT = 8
 
 
 def expansion(eqn: JaxprEqn) -> Callable[..., Leaves] | None:
@@ -62,6 +63,20 @@ def _first_extreme(extreme: Callable[..., Array], eqn: JaxprEqn, x: Array) -> Ar
     return first.astype(eqn.params["index_dtype"])
 
 
+def _sort(eqn: JaxprEqn, *arrays: Array) -> Leaves:
+    """A bubble sort, which is stable. NaN comes last."""
+    axis = eqn.params["dimension"]
+    short = arrays[0].shape[axis] <= _LONGEST_SORT and eqn.params["num_keys"] == 1
+    _indexing.require(short, eqn, "is too long, or has several keys")
+    rows = list(zip(*(jnp.unstack(x, axis=axis) for x in arrays), strict=True))
+    for end in reversed(range(len(rows))):
+        for i in range(end):
+            (a, *_), (b, *_) = pair = rows[i : i + 2]
+            swap = partial(lax.select, (b < a) | ((a != a) & (b == b)))
+            rows[i : i + 2] = tuple(map(swap, *pair[::-1])), tuple(map(swap, *pair))
+    return [jnp.stack(column, axis) for column in zip(*rows, strict=True)]
+
+
 _RULES: dict[kinds.Kind, Callable[..., Array]] = {
     kinds.INTEGER_POW: _integer_pow,
     kinds.SQUARE: lambda eqn, x: x * x,
@@ -71,7 +86,8 @@ _RULES: dict[kinds.Kind, Callable[..., Array]] = {
         lambda x, pair: lax.concatenate([x] * pair[1], pair[0]), enumerate(eqn.params["reps"]), x
     ),
 }
-_REAL_RULES: dict[kinds.Kind, Callable[..., Array]] = {
+_REAL_RULES: dict[kinds.Kind, Callable[..., Array | Leaves]] = {
+    kinds.SORT: _sort,
     kinds.CLAMP: lambda eqn, low, x, high: lax.min(lax.max(x, low), high),
     kinds.ARGMAX: partial(_first_extreme, jnp.max),
     kinds.ARGMIN: partial(_first_extreme, jnp.min),

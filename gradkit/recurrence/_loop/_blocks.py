@@ -14,9 +14,9 @@ from jax.extend.core import JaxprEqn, Var
 
 from gradkit._core import Leaves
 from gradkit._jaxpr import Atom, bind
-from gradkit.recurrence._backends import BlockProducts
+from gradkit.recurrence._backends import BlockProducts, blank_stacks
 from gradkit.recurrence._loop._block_sums import BlockSum
-from gradkit.recurrence._schedule import Block, Invariant, Plan, empty_stack, put_rows, take_rows
+from gradkit.recurrence._schedule import Block, Invariant, Plan, put_rows, take_rows
 
 # The carry, and the ys of all steps, filled in as far as the loop has come.
 State = tuple[Leaves, Leaves]
@@ -29,7 +29,7 @@ def run_plan(plan: Plan, args: Sequence[Array]) -> Leaves:
     blocks = _Blocks(plan, consts, xs)
     for total in plan.accumulators:
         carry[total.index] = jnp.asarray(carry[total.index])
-    state: State = (carry, [empty_stack(y, loop.length) for y in step.ys])
+    state: State = (carry, blank_stacks(step.ys, loop.length, plan.target, [*carry, *xs]))
 
     def full_block(i: Array | int, state: State) -> State:
         return blocks.run(loop.length - (i + 1) * size if loop.reverse else i * size, size, state)

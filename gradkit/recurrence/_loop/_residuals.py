@@ -1,8 +1,8 @@
 """Cut a differentiated loop into a forward loop that stores little, and a linear loop.
 
 JAX stores every value that the linear half reads: for an LSTM, twice what is needed. Here
-a value is stored only if cheap arithmetic cannot get it back from the others. What is the same at
-every step is computed once, and a row of xs is read again from xs.
+`_stored` chooses the values to store, and the linear loop computes the others again. What is the
+same at every step is computed once, and a row of xs is read again from xs.
 """
 
 from collections.abc import Sequence
@@ -16,7 +16,6 @@ from gradkit._jaxpr import (
     Graph,
     Halves,
     Scan,
-    Scope,
     evaluate,
     inline,
     kinds,
@@ -26,8 +25,8 @@ from gradkit._jaxpr import (
     trace,
     variables,
 )
-from gradkit.recurrence._loop._scaled import scaled_p
-from gradkit.recurrence._schedule import Method, StepGraph, can_recompute, holds_state
+from gradkit.recurrence._loop._stored import choose_stored
+from gradkit.recurrence._schedule import Method, StepGraph, holds_state
 
 _SMOOTH_READERS = kinds.CHEAP - kinds.MAX_MIN | kinds.PRODUCTS | kinds.GATHER
 
@@ -52,7 +51,8 @@ def forward_and_linear(
     step = StepGraph(early, inline(first, keep_rules=True), holds_state)
     count = unknown_out.count(False)
     outputs, residuals = step.outputs[:count], step.outputs[count:]
-    stored = _choose_stored(step, residuals, _read_exactly(second, residuals), method)
+    exact = _read_exactly(second, residuals)
+    stored = choose_stored(step, residuals, exact, exponentials=method != "sequential")
     kept = step.sources(residuals, {*step.invariant, *step.xs, *stored})
     kept_invariant = [var for var in kept if var in step.invariant]
     kept_xs = [var for var in kept if var in step.xs]
@@ -135,33 +135,3 @@ def _read_exactly(second: ClosedJaxpr, residuals: Sequence[Atom]) -> set[Var]:
     return set(
         variables(atom for atom, var in zip(residuals, graph.inputs, strict=False) if var in read)
     )
-
-
-def _choose_stored(
-    step: StepGraph, residuals: Sequence[Atom], exact: set[Var], method: Method
-) -> list[Var]:
-    """The residuals that do not follow cheaply from earlier ones, xs and the weights."""
-    wanted = {var for var in variables(residuals) if step.varies(var)}
-    stored = [var for var in step.carry if var in wanted]
-    available = {*step.xs, *stored}
-    steady: set[Var] = set()  # weights that vary only in how their gradient is scaled
-    for eqn in step.eqns:
-        reads = step.varying_inputs(eqn)
-        if eqn.primitive is scaled_p:
-            reads = [var for var in reads if var is eqn.invars[0] or var not in step.xs]
-        if steady.issuperset(reads) and not eqn.effects and not holds_state(eqn):
-            steady.update(eqn.outvars)
-            available.update(eqn.outvars)
-            continue
-        if Scope.SEGMENT.is_on(eqn) and available.issuperset(reads):
-            available.update(eqn.outvars)  # storing them would copy xs
-            continue
-        quick = can_recompute(eqn) or (eqn in kinds.VECTOR_FUNCTIONS and method != "sequential")
-        cheap = quick and available.issuperset(reads)
-        for var in eqn.outvars:
-            if cheap and var not in exact:
-                available.add(var)
-            elif var in wanted:
-                stored.append(var)
-                available.add(var)
-    return stored

@@ -32,7 +32,7 @@ from gradkit.recurrence._schedule._in_place import add_in_place
 from gradkit.recurrence._schedule._plan import Decision, Plan, decide
 from gradkit.recurrence._schedule._segments import segment_length
 from gradkit.recurrence._schedule._stacks import empty_stack, put_rows, take_rows
-from gradkit.recurrence._schedule._step_graph import StepGraph, can_recompute, holds_state
+from gradkit.recurrence._schedule._step_graph import StepGraph, can_recompute, holds_state, is_array
 
 __all__ = [
     "KERNEL",
@@ -59,6 +59,7 @@ __all__ = [
     "divisor_near",
     "empty_stack",
     "holds_state",
+    "is_array",
     "operation_count",
     "put_rows",
     "segment_length",

@@ -93,6 +93,11 @@ class Target:
         return cls(platform, lowering.partitioned, lowering.for_export)
 
     @property
+    def is_local_cpu(self) -> bool:
+        """Whether the program runs on one CPU device of this process, and so may call kernels."""
+        return self.platform == "cpu" and not self.partitioned and not self.exported
+
+    @property
     def model(self) -> CostModel:
         """The thresholds for this platform."""
         return CPU if self.platform == "cpu" else ACCELERATOR

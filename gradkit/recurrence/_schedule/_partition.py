@@ -116,13 +116,14 @@ def _gainful(free: Mapping[JaxprEqn, Product | None], model: CostModel) -> dict[
 def _postponed(
     cycles: Cycles, level: dict[Node, int], outside: Collection[JaxprEqn]
 ) -> dict[Node, int]:
-    """The levels, with the work that would run between stages put where it is first needed."""
-    level = dict(level)
+    """The levels, with the work between stages put off until the last stage that can run it."""
+    level, last = dict(level), max(level.values(), default=0) + 1 & ~1
     first: dict[Node, int] = {}
     carries = [node for node in cycles.before if isinstance(node, int)]
     for node in (*carries, *reversed(cycles.eqns)):
-        if not level[node] % 2 and node not in outside:
-            level[node] = first.get(node, level[node])
+        if not level[node] % 2:
+            latest = first.get(node, last)
+            level[node] = latest & ~1 if node in outside else max(level[node], latest - 1 | 1)
         for earlier in cycles.before[node]:
             first[earlier] = min(first.get(earlier, level[node]), level[node])
     return level

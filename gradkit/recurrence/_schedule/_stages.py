@@ -150,7 +150,7 @@ def make_stages(
 
     With `absorb`, a stage runs every equation of its level, and not only those that its loop needs.
     """
-    repeated = _repeated(step, cycles)
+    repeated = _repeated(step, cycles, views_only=absorb)
     stacked = {var for var in step.varying if step.producer(var) not in repeated}
     made_at = {var: level[node] for var, node in cycles.producer.items()}
     loops = []
@@ -168,31 +168,36 @@ def make_stages(
 
     in_loops = {var for *_, own in loops for var in own}
     read_by_loops = [var for _, reads, _, _ in loops for var in reads]
-    later_ys = [y for y in variables(step.ys) if y not in in_loops]
+    # For each y that a stage writes itself, the number of that stage.
+    direct = {var: number for number, (*_, own) in enumerate(loops) for var in own}
+    if absorb:
+        direct = {var: n for n, (_, reads, _, _) in enumerate(loops) for var in reads} | direct
+    later_ys = [y for y in variables(step.ys) if y not in direct]
     written = step.sources([*later_ys, *summed, *read_by_loops], in_loops)
-    direct = in_loops.difference(written)
+    if not absorb:
+        direct = {var: number for var, number in direct.items() if var not in written}
     return [
         Stage(
             carry=carry,
-            ys=[i for i, y in enumerate(step.ys) if step.varies(y) and y in own and y in direct],
+            ys=[i for i, y in enumerate(step.ys) if step.varies(y) and direct.get(y) == number],
             xs=[var for var in reads if var in step.xs],
             reads=[var for var in reads if var not in step.xs],
             writes=[var for var in written if var in own],
             effects=[eqn for eqn in eqns if eqn.effects],
             eqns=eqns,
         )
-        for carry, reads, eqns, own in loops
+        for number, (carry, reads, eqns, own) in enumerate(loops)
     ]
 
 
-def _repeated(step: StepGraph, cycles: Cycles) -> set[JaxprEqn]:
+def _repeated(step: StepGraph, cycles: Cycles, views_only: bool) -> set[JaxprEqn]:
     """Equations to run again in each loop that needs them, rather than stack their results."""
     repeated: set[JaxprEqn] = set()
     free = set(step.xs)
     for eqn in cycles.eqns:
         if cycles.needs_loop(eqn):
             continue
-        if can_recompute(eqn) and free.issuperset(step.varying_inputs(eqn)):
+        if not views_only and can_recompute(eqn) and free.issuperset(step.varying_inputs(eqn)):
             repeated.add(eqn)
             free.update(eqn.outvars)
         elif eqn in kinds.VIEWS - kinds.TRANSPOSE:

@@ -1,7 +1,6 @@
 """Answer the planner's questions about running a stage as one kernel, and call that kernel."""
 
 import math
-import os
 from functools import partial
 from weakref import WeakKeyDictionary
 
@@ -11,11 +10,13 @@ import numpy as np
 from jax import Array
 
 from gradkit._core import Aval
-from gradkit._jaxpr import aval_of, kinds, nbytes, nested, stacked_type, variables
+from gradkit._jaxpr import aval_of, nbytes, stacked_type, variables
+from gradkit.recurrence._backends._calls import call_native
 from gradkit.recurrence._backends.cpu_kernel import _jit
 from gradkit.recurrence._backends.cpu_kernel._function import row_bytes, write_module
 from gradkit.recurrence._backends.cpu_kernel._layout import padded_row
 from gradkit.recurrence._backends.cpu_kernel._packing import Packed
+from gradkit.recurrence._backends.cpu_kernel._timing import relative_time, repays_threads
 from gradkit.recurrence._backends.cpu_kernel._tuning import Kernel, tune
 from gradkit.recurrence._kernel import Role, Tensor, UnsupportedError, stage_program
 from gradkit.recurrence._schedule import (
@@ -26,17 +27,10 @@ from gradkit.recurrence._schedule import (
     Results,
     Runner,
     Task,
-    operation_count,
 )
 
 # More instructions than this would take LLVM too long.
 _MOST_INSTRUCTIONS = 30_000
-# Rough times in nanoseconds. They need only tell which of two ways is clearly the faster.
-_PER_INSTRUCTION = 0.14
-_PER_CALL = 5000
-_XLA_PER_EQUATION = 25
-_XLA_PER_ENTRY = 0.08
-_XLA_PER_MULTIPLICATION = 0.06
 # The stacks that pass between a kernel and the products around it should stay in the cache.
 _BLOCK_BYTES = 2**21
 
@@ -61,17 +55,14 @@ class CpuKernelBackend:
         return kernel if isinstance(kernel, str) else None
 
     def estimate(self, task: Task) -> Estimate:
-        """The plain cost, times the ratio of the times that the kernel and XLA's loop would take."""
+        """The plain cost, scaled by how a kernel's time compares with `lax.scan`'s."""
         kernel, stage = self._kernel(task), task.stage
-        # One core counts as two, so that confining a process to one does not change its results.
-        threads = max(2, os.cpu_count() or 1)
-        time = _PER_INSTRUCTION * kernel.cost(threads) + _PER_CALL / task.loop.length
         passed = nbytes([*stage.reads, *stage.writes])
         by_role = {role: [t for t in kernel.results if t.role is role] for role in Role}
         packed = [tensor for tensor in kernel.operands if isinstance(tensor.key, Packed)]
         lanes = f"in {kernel.tiles} tiles of {kernel.rows} lanes" if kernel.tiles else "in one task"
         return Estimate(
-            cost=max(task.plain_cost, 1) * time / _xla_time(task, threads),
+            cost=max(task.plain_cost, 1) * relative_time(task, kernel),
             memory=sum(map(_bytes, (*packed, *by_role[Role.TOTAL]))),
             memory_per_step=sum(map(row_bytes, by_role[Role.PARTIAL])),
             block=max(1, _BLOCK_BYTES // passed) if passed else task.loop.length,
@@ -123,25 +114,6 @@ def _bytes(tensor: Tensor) -> int:
     return math.prod(tensor.shape) * tensor.dtype.itemsize
 
 
-def _xla_time(task: Task, threads: int) -> float:
-    """Roughly the nanoseconds that one step of the stage takes in `lax.scan`."""
-    time = 0.0
-    for *outer, eqn in nested(task.stage.eqns):
-        work = 0 if eqn in kinds.VIEWS else operation_count(eqn)
-        if eqn in kinds.DYNAMIC_UPDATE_SLICE | kinds.SCATTERS:  # XLA updates in place
-            work = min(
-                aval_of(x).size for x in eqn.invars[1:] if aval_of(x).ndim or x is eqn.invars[1]
-            )
-        own = work * (_XLA_PER_MULTIPLICATION if eqn in kinds.DOT else _XLA_PER_ENTRY)
-        own *= 8 if eqn in kinds.TRANSCENDENTAL else 1
-        # XLA gives an operation to several threads if each gets about 20 microseconds of it.
-        own /= min(max(own / 20_000, 1), threads)
-        repeats = math.prod(loop.params["length"] for loop in outer if loop in kinds.LAX_SCAN)
-        time += repeats * (own + _XLA_PER_EQUATION)
-    stage = task.stage
-    return time + _XLA_PER_EQUATION * (1 + len([*stage.xs, *stage.reads, *stage.ys, *stage.writes]))
-
-
 def _run(
     task: Task, kernel: Kernel, key: str, weights: dict[Tensor, Array], block: Block
 ) -> Results:
@@ -169,8 +141,15 @@ def _run(
         if tensor.role is Role.Y and size < task.loop.length:
             aliases[len(args)] = number
             args.append(block.ys[tensor.key])  # type: ignore[call-overload]
-    threads = _PER_INSTRUCTION * kernel.cost(1) * size > 4 * _PER_CALL
-    values = _jit.call(key, args, list(map(result_type, kernel.results)), aliases, threads)
+    threads = repays_threads(kernel, size)
+    values = call_native(
+        "run_kernel",
+        args,
+        list(map(result_type, kernel.results)),
+        aliases,
+        key=key,
+        threads=threads,
+    )
     found = {(t.role, t.key): value for t, value in zip(kernel.results, values, strict=True)}
     carry, ys, writes = ([found[role, i] for i in range(len(own))] for role, own in types.items())
     return Results(carry, ys, writes)

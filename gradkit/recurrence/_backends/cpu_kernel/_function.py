@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from gradkit.recurrence._backends.cpu_kernel._emit import Emitter
-from gradkit.recurrence._backends.cpu_kernel._layout import CACHE_LINE, padded_row
+from gradkit.recurrence._backends.cpu_kernel._layout import CACHE_LINE, ROWS, padded_row
 from gradkit.recurrence._backends.cpu_kernel._llvm import Function
 from gradkit.recurrence._backends.cpu_kernel._loops import Machine
 from gradkit.recurrence._backends.cpu_kernel._tuning import Kernel, Routine
@@ -133,8 +133,7 @@ def row_bytes(tensor: Tensor) -> int:
     """The distance from one step's row of a tensor to the next. It is 0 if there are no rows."""
     if tensor.role is Role.PARTIAL:
         return tensor.shape[0] * padded_row(tensor) * tensor.dtype.itemsize
-    stacked = tensor.role in (Role.X, Role.Y, Role.READ, Role.WRITE)
-    return stacked * math.prod(tensor.shape) * tensor.dtype.itemsize
+    return (tensor.role in ROWS) * math.prod(tensor.shape) * tensor.dtype.itemsize
 
 
 def _overlap(one: range, other: range) -> bool:

@@ -9,15 +9,9 @@ memory until the process ends, since a compiled program may call them at any tim
 import functools
 import hashlib
 import threading
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
-
-import jax
-from jax import Array
+from typing import TYPE_CHECKING, NamedTuple
 
 from gradkit import _native
-from gradkit._core import Aval, Leaves
-from gradkit._jaxpr import define
 from gradkit.recurrence._backends.cpu_kernel._function import ENTRY, Module
 from gradkit.recurrence._backends.cpu_kernel._loops import Machine
 
@@ -95,28 +89,3 @@ def _compile(text: str, name: str) -> int:
     compiler.engine.add_object_file(binding.ObjectFileRef.from_data(code))
     compiler.engine.finalize_object()
     return compiler.engine.get_function_address(name)
-
-
-def call(
-    key: str, args: Sequence[Array], avals: Sequence[Aval], aliases: dict[int, int], threads: bool
-) -> Leaves:
-    """Runs a kernel. `aliases` maps operands to the results that begin as them."""
-    aliased = tuple(aliases.items())
-    return _call_p.bind(*args, key=key, avals=tuple(avals), aliases=aliased, threads=threads)
-
-
-def _emit(
-    ctx: Any, *args: Any, key: str, avals: object, aliases: Sequence[tuple[int, int]], threads: bool
-) -> Any:
-    rule = jax.ffi.ffi_lowering("gradkit_run_kernel", operand_output_aliases=dict(aliases))
-    return rule(ctx, *args, key=key, threads=threads)
-
-
-def _eagerly(*args: Array, **params: Any) -> Leaves:
-    return jax.jit(functools.partial(_call_p.bind, **params))(*args)
-
-
-# Unlike `ffi_call`, this gives each result its own type under `shard_map`.
-_call_p = define(
-    "gradkit_kernel", impl=_eagerly, abstract_eval=lambda *_, avals, **__: list(avals), emit=_emit
-)

@@ -18,6 +18,7 @@ from gradkit.recurrence._kernel import (
 CACHE_LINE = 64
 NO_LANES = Lanes(1, {})
 INPUTS = (Role.INVARIANT, Role.X, Role.READ)
+ROWS = (Role.X, Role.Y, Role.READ, Role.WRITE)
 
 
 class Place(NamedTuple):
@@ -52,6 +53,10 @@ class Layout:
     def size(self, tensor: Tensor) -> int:
         """The number of entries in the tile's part of a tensor."""
         return math.prod(self.shape(tensor))
+
+    def pieces(self, tensor: Tensor) -> int:
+        """In how many contiguous pieces the tile's part of an operand or a result lies."""
+        return math.prod(tensor.shape[: self.lanes.axes.get(tensor, 0)])
 
     def extents(self, statement: Statement) -> list[int]:
         """The lengths of a statement's loops in the tile."""

@@ -97,7 +97,7 @@ class Loops:
         if self.is_product:
             strided = any(place.strides[-1] not in (0, 1) for place in self.places[:-1])
             reuse = max(self.extents[axis] for axis in self.reusing) if self.reusing else 1
-            return self.iterations * (1.3 + (2 * self.width if strided else 1.5) / min(reuse, 4))
+            return self.iterations * (0.9 + (2 * self.width if strided else 1.9) / min(reuse, 6))
         cost = self.iterations * (self.body[0] + 1)
         for line in self.lines:
             if line.combine and line.out and (inner := reduced_suffix(line.out)):

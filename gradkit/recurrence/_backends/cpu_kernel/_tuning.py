@@ -13,6 +13,7 @@ from gradkit.recurrence._backends.cpu_kernel._layout import (
     CACHE_LINE,
     INPUTS,
     NO_LANES,
+    ROWS,
     Layout,
     with_inputs_copied,
 )
@@ -27,6 +28,10 @@ _ENOUGH_TILES = 8
 _CACHE = 2**15
 # With fewer rows, a product spends its time reading a weight that is not in the nearest cache.
 _PRODUCT_ROWS = 12
+# What it costs to begin reading or writing at a new place in a stack.
+_PER_PIECE = 30
+# What each vector costs beyond that, if the kernel's own tensors do not fit in this many bytes.
+_PER_MISS, _SECOND_CACHE = 8, 2**20
 # A step of at most this many instructions is written without loops.
 _STRAIGHT = 1500
 
@@ -61,7 +66,14 @@ class Routine:
     @cached_property
     def cost(self) -> float:
         """The time of one step of one task, as in `Function.weight`."""
-        return sum(loops.cost for loops in self.parts[1])
+        used = {place.tensor for loops in self.parts[1] for place in loops.places}
+        pieces = sum(self.layout.pieces(tensor) for tensor in used if tensor.role in ROWS)
+        cost = sum(loops.cost for loops in self.parts[1]) + _PER_PIECE * pieces
+        own = (self.layout.size(t) * t.dtype.itemsize for t in used if t.is_private)
+        if sum(own) > _SECOND_CACHE:
+            plain = (loops for loops in self.parts[1] if not loops.is_product)
+            cost += _PER_MISS * sum(loops.iterations * len(loops.places) for loops in plain)
+        return cost
 
     @cached_property
     def unrolled(self) -> bool:

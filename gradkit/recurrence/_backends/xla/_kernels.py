@@ -22,8 +22,7 @@ _PANEL = 16  # as in native/tiles.h
 
 def can_call(target: Target) -> bool:
     """Whether a program for `target` may call the kernels, and this CPU runs them at full speed."""
-    local = target.platform == "cpu" and not target.partitioned and not target.exported
-    return local and _native.has_wide_vectors()
+    return target.is_local_cpu and _native.has_wide_vectors()
 
 
 def accepts(eqn: JaxprEqn) -> bool:
