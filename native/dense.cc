@@ -92,14 +92,17 @@ ffi::Error PackWeight(ffi::ThreadPool pool, Input weight, ffi::ResultBufferR3<ff
                       bool transposed) {
   const int64_t depth = weight.dimensions()[transposed], columns = weight.dimensions()[!transposed];
   const auto packed = out->dimensions();
-  if (packed[0] != CeilDiv(columns, kPanel) || packed[1] != depth || packed[2] != kPanel) {
+  const int64_t width = packed[2];
+  if (!width || width % kPanel || packed[0] != CeilDiv(columns, width) || packed[1] != depth) {
     return Mismatch();
   }
+  MapHugePages(pool, out->untyped_data(), out->size_bytes());
   const Matrix from{weight.typed_data(), weight.dimensions()[1], transposed};
-  constexpr int64_t kColumns = 4 * kPanel;
-  ParallelFor(pool, CeilDiv(columns, kColumns), [&](int64_t i) {
-    const int64_t j = i * kColumns;
-    Pack(from.From(0, j), depth, std::min(kColumns, columns - j), out->typed_data() + j * depth);
+  const int64_t each = CeilDiv(4 * kPanel, width) * width;
+  ParallelFor(pool, CeilDiv(columns, each), [&](int64_t i) {
+    const int64_t j = i * each;
+    float* to = out->typed_data() + j * depth;
+    Pack(from.From(0, j), depth, std::min(each, columns - j), to, width / kPanel);
   });
   return ffi::Error::Success();
 }

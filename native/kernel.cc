@@ -3,6 +3,7 @@
 #include <cfenv>
 #include <cstdint>
 #include <cstdlib>
+#include <cstring>
 #include <mutex>
 #include <shared_mutex>
 #include <string>
@@ -76,11 +77,18 @@ ffi::Error RunKernel(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::Remaini
   return failed ? ffi::Error::Internal("gradkit: a kernel ran out of memory") : ffi::Error::Success();
 }
 
-// Results that are left as they are, for a loop that goes on to write all of them.
-ffi::Error Allocate(ffi::ThreadPool pool, ffi::RemainingArgs, ffi::RemainingRets rets) {
+// Results in huge pages. Without `clear` they hold anything, for a loop that writes all of them.
+ffi::Error Allocate(ffi::ThreadPool pool, ffi::RemainingArgs, ffi::RemainingRets rets, bool clear) {
   for (size_t i = 0; i < rets.size(); ++i) {
     const ffi::AnyBuffer result = **rets.get<ffi::AnyBuffer>(i);
     MapHugePages(pool, result.untyped_data(), result.size_bytes());
+    constexpr size_t kPiece = 1 << 20;
+    const size_t bytes = clear ? result.size_bytes() : 0;
+    ParallelFor(pool, (bytes + kPiece - 1) / kPiece, [&](int64_t piece) {
+      const size_t start = piece * kPiece;
+      char* data = static_cast<char*>(result.untyped_data());
+      std::memset(data + start, 0, std::min(kPiece, bytes - start));
+    });
   }
   return ffi::Error::Success();
 }
@@ -89,7 +97,7 @@ ffi::Error Allocate(ffi::ThreadPool pool, ffi::RemainingArgs, ffi::RemainingRets
 
 GRADKIT_EXPORT XLA_FFI_Error* gradkit_allocate(XLA_FFI_CallFrame* frame) {
   static auto* handler = ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets()
-      .To(Allocate).release();
+      .Attr<bool>("clear").To(Allocate).release();
   return handler->Call(frame);
 }
 

@@ -32,19 +32,24 @@ struct Matrix {
 };
 
 // Packs `depth` rows of `columns` columns, with zeros up to the end of the last panel.
-GRADKIT_INLINE void Pack(Matrix from, int64_t depth, int64_t columns, float* __restrict to) {
+// Generated kernels may want `group` panels side by side, as one wider panel.
+GRADKIT_INLINE void Pack(Matrix from, int64_t depth, int64_t columns, float* __restrict to,
+                         int64_t group = 1) {
+  const auto row = [=](int64_t p, int64_t k) {
+    return to + ((p / group * depth + k) * group + p % group) * kPanel;
+  };
   const int64_t whole = columns / kPanel;
   if (!from.transposed) {
     for (int64_t k = 0; k < depth; ++k) {
       for (int64_t p = 0; p < whole; ++p) {
         __builtin_prefetch(from.From(k + 4, p * kPanel).data);
-        std::memcpy(to + (p * depth + k) * kPanel, from.From(k, p * kPanel).data, 4 * kPanel);
+        std::memcpy(row(p, k), from.From(k, p * kPanel).data, 4 * kPanel);
       }
     }
   }
   const int64_t even = from.transposed ? depth / 4 * 4 : depth;
   for (int64_t j = 0; from.transposed && j < whole * kPanel; j += 4) {
-    float* panel = to + j / kPanel * depth * kPanel + j % kPanel;
+    float* panel = row(j / kPanel, 0) + j % kPanel;
     for (int64_t k = 0; k < even; k += 4) {
       Vector<float, 4> v[4];
       for (int i = 0; i < 4; ++i) Load(v[i], from.From(k, j + i).data);
@@ -53,14 +58,15 @@ GRADKIT_INLINE void Pack(Matrix from, int64_t depth, int64_t columns, float* __r
       }
 #pragma GCC unroll 4
       for (int i = 0; i < 4; ++i) {
-        Store(Vector<float, 4>{v[0][i], v[1][i], v[2][i], v[3][i]}, panel + (k + i) * kPanel);
+        const Vector<float, 4> turned{v[0][i], v[1][i], v[2][i], v[3][i]};
+        Store(turned, panel + (k + i) * group * kPanel);
       }
     }
   }
   for (int64_t p = 0; p < CeilDiv(columns, kPanel); ++p) {
     for (int64_t k = p < whole ? even : 0; k < depth; ++k) {
       for (int64_t i = 0, j = p * kPanel; i < kPanel; ++i, ++j) {
-        to[(p * depth + k) * kPanel + i] = j < columns ? *from.From(k, j).data : 0;
+        row(p, k)[i] = j < columns ? *from.From(k, j).data : 0;
       }
     }
   }

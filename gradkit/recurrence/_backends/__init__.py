@@ -4,7 +4,7 @@ To add one, write its file here and add it to `BACKENDS`. The planner gives each
 end with the lowest estimate, and to the earliest in the list among equals.
 """
 
-from gradkit.recurrence._backends._calls import blank_stacks
+from gradkit.recurrence._backends._calls import blank_stacks, cleared_arrays
 from gradkit.recurrence._backends.cpu_kernel import CpuKernelBackend
 from gradkit.recurrence._backends.xla import BlockProducts, XlaBackend
 from gradkit.recurrence._schedule import Backend
@@ -14,4 +14,4 @@ BACKENDS: list[Backend] = [
     CpuKernelBackend(),
 ]
 
-__all__ = ["BACKENDS", "BlockProducts", "blank_stacks"]
+__all__ = ["BACKENDS", "BlockProducts", "blank_stacks", "cleared_arrays"]

@@ -1,4 +1,4 @@
-"""Call the handlers of native/kernel.cc, whose results may have any types."""
+"""Call the native library for results of any types, and make stacks with it."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
@@ -40,12 +40,20 @@ def blank_stacks(
     if not (any(large) and target.is_local_cpu and _native.is_available()):
         return [empty_stack(atom, length) for atom in atoms]
     avals = [stacked_type(aval_of(atom), length) for atom in select(atoms, large)]
-    stacks = call_native("allocate", [x for x in inputs if _is_plain(jax.typeof(x))], avals, {})
+    ready = [x for x in inputs if _is_plain(jax.typeof(x))]
+    stacks = call_native("allocate", ready, avals, {}, clear=False)
     return merge(large, stacks, [empty_stack(x, length) for x in select(atoms, large, False)])
 
 
+def cleared_arrays(avals: Sequence[Aval], target: Target) -> Leaves | None:
+    """Zeros of these types from the native library, or None where it cannot make them."""
+    usable = all(map(_is_plain, avals)) and target.is_local_cpu and _native.is_available()
+    return call_native("allocate", [], avals, {}, clear=True) if usable else None
+
+
 def _is_plain(aval: Aval) -> bool:
-    return isinstance(aval.dtype, np.dtype) and aval.dtype.kind in "biufc"
+    on_device = aval.memory_space == jax.memory.Space.Device
+    return isinstance(aval.dtype, np.dtype) and aval.dtype.kind in "biufc" and on_device
 
 
 def _emit(ctx: Any, *args: Any, handler: str, avals: Any, aliases: Any, attributes: Any) -> Any:

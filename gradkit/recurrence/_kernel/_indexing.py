@@ -1,7 +1,8 @@
 """Small gathers and scatters, as slices and selects.
 
-One with few windows, as `x.at[:, 0].set(y)` gives, becomes a dynamic slice for each. A gather from
-a short axis, as `jnp.take_along_axis` may be, selects among all the positions on that axis.
+One with few windows, as `x.at[:, 0].set(y)` gives, becomes a dynamic slice for each. One with an
+index for each row, as a cross-entropy has, compares that index with every position. Any other
+gather from a short axis selects among the positions on that axis.
 """
 
 import math
@@ -53,12 +54,57 @@ def _gather(eqn: JaxprEqn, x: Array, indices: Array) -> Array:
             windows.append(lax.dynamic_slice(x, corner, sizes, allow_negative_indices=False))
             flags.append(fits)
         out, fits = jnp.stack(windows).reshape(*batch, *window), jnp.stack(flags).reshape(batch)
+    elif _picks_one_per_row(
+        x, indices, numbers.start_index_map, numbers.operand_batching_dims, sizes
+    ):
+        out, fits = _gather_by_mask(eqn, x, indices, window)
     else:
         out, fits = _gather_by_selects(eqn, x, indices, window)
     if fills:
         filler = lax.full_like(out, eqn.params["fill_value"])
         out = lax.select(lax.broadcast_in_dim(fits, out.shape, range(len(batch))), out, filler)
     return jnp.moveaxis(out, range(len(batch), out.ndim), numbers.offset_dims)
+
+
+def _picks_one_per_row(
+    x: Array, indices: Array, axes: Sequence[int], shared: Sequence[int], sizes: Sequence[int]
+) -> bool:
+    """Whether each row of `x` has one index, which picks along one axis and keeps all others."""
+    others = (a for a in range(x.ndim) if a not in (*axes, *shared))
+    one = len(axes) == 1 and sizes[axes[0]] == 1 and all(sizes[a] == x.shape[a] for a in others)
+    return one and indices.size == math.prod(x.shape[axis] for axis in shared)
+
+
+def _spread(rows: Array, own: Sequence[int], like: Array, axes: Sequence[int]) -> Array:
+    """`rows` in the shape of `like`. Its axes `own` become `axes`, and its others have length 1."""
+    order = [axis for _, axis in sorted(zip(axes, own, strict=True))]
+    rows = jnp.moveaxis(rows, order, range(len(order)))
+    return lax.broadcast_in_dim(rows.reshape(rows.shape[: len(order)]), like.shape, sorted(axes))
+
+
+def _gather_by_mask(
+    eqn: JaxprEqn, x: Array, indices: Array, window: Sequence[int]
+) -> tuple[Array, Array]:
+    """As `_gather_by_selects`, by a sum over the axis with all but one entry masked out."""
+    numbers, given = eqn.params["dimension_numbers"], indices[..., 0]
+    (axis,), shared = numbers.start_index_map, numbers.operand_batching_dims
+    own, starts = (
+        numbers.start_indices_batching_dims,
+        jnp.clip(given, 0, _room(x.shape[axis] - 1, given)),
+    )
+    here = _spread(starts.astype(np.int32), own, x, shared) == lax.broadcasted_iota(
+        np.int32, x.shape, axis
+    )
+    picked = lax.select(here, x, lax.full_like(x, 0))
+    picked = (
+        picked.any(axis, keepdims=True)
+        if x.dtype.kind == "b"
+        else picked.sum(axis, x.dtype, keepdims=True)
+    )
+    order = [axis for _, axis in sorted(zip(own, shared, strict=True))]
+    return jnp.moveaxis(picked, order, range(len(order))).reshape(
+        *given.shape, *window
+    ), starts == given
 
 
 def _gather_by_selects(
@@ -99,11 +145,14 @@ def _all_equal(left: Sequence[Array], right: Sequence[Array | int], shape: Seque
 
 def _scatter(eqn: JaxprEqn, x: Array, indices: Array, updates: Array) -> Array:
     numbers, count = eqn.params["dimension_numbers"], math.prod(indices.shape[:-1])
-    require(count <= _MOST_WINDOWS and not numbers.operand_batching_dims, eqn, "is too large")
     require(aval_of(eqn.invars[0]).dtype != bool or eqn in kinds.SCATTER_SET, eqn, "is boolean")
     own = iter(numbers.update_window_dims)
-    inserted = numbers.inserted_window_dims
+    inserted = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
     sizes = [1 if axis in inserted else updates.shape[next(own)] for axis in range(x.ndim)]
+    axes, shared = numbers.scatter_dims_to_operand_dims, numbers.operand_batching_dims
+    if shared and _picks_one_per_row(x, indices, axes, shared, sizes):
+        return _scatter_by_mask(eqn, x, indices, updates)
+    require(count <= _MOST_WINDOWS and not shared, eqn, "is too large")
     last = range(indices.ndim - 1, updates.ndim)
     updates = jnp.moveaxis(updates, numbers.update_window_dims, last).reshape(count, *sizes)
     rows = jnp.unstack(indices.reshape(count, indices.shape[-1]))
@@ -115,6 +164,22 @@ def _scatter(eqn: JaxprEqn, x: Array, indices: Array, updates: Array) -> Array:
             new = lax.select(fits, new, old)
         x = lax.dynamic_update_slice(x, new, corner, allow_negative_indices=False)
     return x
+
+
+def _scatter_by_mask(eqn: JaxprEqn, x: Array, indices: Array, updates: Array) -> Array:
+    numbers, starts = eqn.params["dimension_numbers"], indices[..., 0]
+    (axis,), shared = numbers.scatter_dims_to_operand_dims, numbers.operand_batching_dims
+    own, last = numbers.scatter_indices_batching_dims, _room(x.shape[axis] - 1, starts)
+    clipped = jnp.clip(starts, 0, last)
+    fits = (clipped == starts) | (eqn.params["mode"] == lax.GatherScatterMode.CLIP)
+    starts = jnp.where(fits, clipped.astype(np.int32), -1)
+    here = _spread(starts, own, x, shared) == lax.broadcasted_iota(np.int32, x.shape, axis)
+    rows = [a for a in range(updates.ndim) if a not in numbers.update_window_dims]
+    window = [a for a in range(x.ndim) if a not in (*shared, *numbers.inserted_window_dims)]
+    updates = _spread(
+        updates, [*(rows[a] for a in own), *numbers.update_window_dims], x, [*shared, *window]
+    )
+    return lax.select(here, x + updates if eqn in kinds.SCATTER_ADD else updates, x)
 
 
 RULES: dict[kinds.Kind, Callable[..., Array]] = {

@@ -21,6 +21,7 @@ from gradkit._jaxpr import (
     plain_scan,
     zeros_of_type,
 )
+from gradkit.recurrence._loop._zeros import zero_sums
 from gradkit.recurrence._schedule import add_in_place, widen
 
 
@@ -57,10 +58,8 @@ def transposed(loop: Scan, linear: Sequence[bool], nonzero: Sequence[bool], *arg
         return (sums, d_carry), d_x
 
     # In bfloat16 a running sum stops growing at 256 times its terms. A segment's rows get one term.
-    sums = [
-        zeros_of_type(aval) if once else widen(zeros_of_type(aval))
-        for aval, once in zip(wanted_avals, segmented, strict=True)
-    ]
+    pairs = zip(zero_sums(wanted_avals), segmented, strict=True)
+    sums = [zeros if once else widen(zeros) for zeros, once in pairs]
     d_carry = [
         zeros_of_type(aval) if d is None else d
         for d, aval in zip(d_carry, carry_avals, strict=True)

@@ -18,6 +18,9 @@ from gradkit.recurrence._schedule._cost import CostModel, Product
 from gradkit.recurrence._schedule._stages import Cycles, Node, Stage, make_stages
 from gradkit.recurrence._schedule._step_graph import StepGraph, is_movable
 
+# The entries in one step's array that repay a kernel of their own.
+_LARGE = 2**13
+
 
 @dataclass(frozen=True)
 class Partition:
@@ -48,10 +51,11 @@ def lean_partition(step: StepGraph, model: CostModel) -> Partition:
     return Partition(stages, accumulators, moved, _reasons(step, cycles, free, heavy, model))
 
 
-def full_partition(step: StepGraph, model: CostModel | None) -> Partition:
+def full_partition(step: StepGraph, model: CostModel | None, maps: bool) -> Partition:
     """Stages of all equations but large products, and those that no kernel can hold.
 
-    With no `model`, no product leaves the loop.
+    With no `model`, no product leaves the loop. With `maps`, work on large arrays that no stage
+    can take, such as a softmax after the last product, gets a stage without a carry.
     """
     accumulators = find_accumulators(step)
     cycles = _cycles(step, accumulators)
@@ -63,26 +67,33 @@ def full_partition(step: StepGraph, model: CostModel | None) -> Partition:
         if product and model and (product.weight >= model.least_weight or eqn in SCATTERS)
     }
     outside = {*moved, *(eqn for eqn in free if not can_lower(eqn))}
-    level = cycles.levels(outside)
-    # The terms of the other sums come out of a stage, which adds them up as it goes.
-    accumulators = [
-        total
-        for total in accumulators
-        if not outside.isdisjoint([*total.merged, *total.through])
-        or not max(
-            (level[cycles.producer[v]] for v in total.reads if v in cycles.producer), default=0
-        )
-        % 2
-    ]
+    inside = [eqn for eqn in cycles.eqns if eqn not in outside and eqn not in kinds.VIEWS]
+    level = _postponed(cycles, cycles.levels(outside), outside)
+    # With no recurrence at all, the step itself is the stage.
+    mapped = [] if any(map(cycles.needs_loop, cycles.group)) else inside
+    if maps and not mapped:
+        mapped = [eqn for eqn in inside if not level[eqn] % 2 and _is_large(eqn)]
+    cycles.bind(mapped)
+    level = _postponed(cycles, cycles.levels(outside), outside)
+
+    def ends_in_stage(total: Accumulator) -> bool:
+        """Whether its terms come out of a stage, which can then add them up as it goes."""
+        makers = (cycles.producer[var] for var in total.reads if var in cycles.producer)
+        moves = not outside.isdisjoint([*total.merged, *total.through])
+        return not moves and max(map(level.__getitem__, makers), default=0) % 2 == 1
+
+    accumulators = [total for total in accumulators if not ends_in_stage(total)]
     cycles = _cycles(step, accumulators)
-    if not any(map(cycles.needs_loop, cycles.group)):
-        # With no recurrence at all, the step itself is the stage.
-        cycles.bind(eqn for eqn in cycles.eqns if eqn not in outside and eqn not in kinds.VIEWS)
+    cycles.bind(mapped)
     level = _postponed(cycles, cycles.levels(outside), outside)
     reasons = _reasons(step, cycles, free, (), model)
     reasons.update((eqn, None) for eqn in moved if eqn in reasons)
     stages = make_stages(step, cycles, level, summed_by(accumulators), absorb=True)
     return Partition(stages, accumulators, moved, reasons)
+
+
+def _is_large(eqn: JaxprEqn) -> bool:
+    return any(aval_of(var).size >= _LARGE for var in eqn.outvars)
 
 
 def summed_by(accumulators: Sequence[Accumulator]) -> list[Var]:

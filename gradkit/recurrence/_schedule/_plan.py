@@ -122,12 +122,21 @@ def decide(
         others = [backend for backend in backends if backend.name != KERNEL]
         return plan(lean_partition(step, model), others)
     if target.platform == "cpu":
-        full = plan(full_partition(step, None if memory_budget is None else model), backends)
+        moving = None if memory_budget is None else model
+        full = plan(full_partition(step, moving, maps=True), backends)
+        if len(full.choices) > 1 and not all(map(_suits_its_stage, full.choices)):
+            full = plan(full_partition(step, moving, maps=False), backends)
         if full.kernel_share > (0 if method == KERNEL else _MOSTLY):
             return full
         if memory_budget is None:
             return replace(full, plan=None, reason="split is False")
     return plan(lean_partition(step, model), backends)
+
+
+def _suits_its_stage(choice: Choice) -> bool:
+    """False for a stage without a carry that XLA would run as fast for a whole block at once."""
+    quick = choice.offers and choice.estimate.cost < choice.task.plain_cost
+    return bool(choice.task.stage.carry or quick)
 
 
 def _decide_on(

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradkit.recurrence._backends.cpu_kernel._layout import Place
+from gradkit.recurrence._backends.cpu_kernel._layout import CACHE_LINE, Place
 from gradkit.recurrence._backends.cpu_kernel._llvm import (
     BOOL,
     INT32,
@@ -273,8 +273,8 @@ class Emitter:
 
         def load(type_: str, lane: int = 0) -> str:
             address = self._address(place, point, lane)
-            if not lane and place.strides[-1]:
-                self._prefetch(place, address, write=False)
+            if not lane:
+                self._prefetch(place, point, address, write=False)
             return function.value(f"load {type_}, ptr {address}, align {dtype.itemsize}")
 
         if place.strides[-1] == 0:
@@ -295,16 +295,21 @@ class Emitter:
         for lane in range(1 if whole else value.width):
             operand = value.typed if whole else f"{scalar_type(value.dtype)} {value.lane(lane)}"
             address = self._address(place, point, lane)
-            if not lane and place.strides[-1]:
-                self._prefetch(place, address, write=True)
+            if not lane:
+                self._prefetch(place, point, address, write=True)
             self._function.do(f"store {operand}, ptr {address}, align {value.dtype.itemsize}")
 
-    def _prefetch(self, place: Place, address: str, write: bool) -> None:
+    def _prefetch(self, place: Place, point: Point, address: str, write: bool) -> None:
         """Asks for a later step's row. A tile's rows lie too far apart for the processor to guess.
 
         A prefetch beyond the end of a buffer does nothing.
         """
-        if distance := self._ahead.get(place.tensor):
+        along = point[-1].offset * place.strides[-1] * place.tensor.dtype.itemsize
+        if (
+            (distance := self._ahead.get(place.tensor))
+            and place.strides[-1]
+            and not along % CACHE_LINE
+        ):
             later = self._function.value(f"getelementptr i8, ptr {address}, i64 {distance}")
             name = "@llvm.prefetch.p0"
             self._function.declarations[name] = f"declare void {name}(ptr, i32, i32, i32)"

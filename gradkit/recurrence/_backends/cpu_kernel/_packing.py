@@ -1,15 +1,17 @@
 """Pack the weight of a product into panels, which the product then reads from first byte to last.
 
 A panel is as many columns as the product keeps sums for in registers. The weight is packed once,
-by XLA, before the loop.
+before the loop.
 """
 
 import math
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from gradkit.recurrence._backends._calls import call_native
 from gradkit.recurrence._backends.cpu_kernel._layout import Layout
 from gradkit.recurrence._backends.cpu_kernel._loops import Machine, register_tile
 from gradkit.recurrence._kernel import (
@@ -22,6 +24,8 @@ from gradkit.recurrence._kernel import (
     loops_of,
     substituted,
 )
+
+_PANEL = 16  # as in native/tiles.h
 
 
 class Packed(NamedTuple):
@@ -36,6 +40,10 @@ class Packed(NamedTuple):
 
     def of(self, array: Array) -> Array:
         """The packed copy, given the weight."""
+        if array.dtype == jnp.float32 and array.ndim == 2 and not self.width % _PANEL:
+            shape = -(-array.shape[self.order[1]] // self.width), array.shape[self.order[0]]
+            aval = jax.core.ShapedArray((*shape, self.width), array.dtype)
+            return call_native("pack", [array], [aval], {}, turned=self.order == (1, 0))[0]
         array = lax.transpose(array, self.order)
         padding = [(0, 0)] * (array.ndim - 1) + [(0, -array.shape[-1] % self.width)]
         panels = jnp.pad(array, padding).reshape(*array.shape[:-1], -1, self.width)
