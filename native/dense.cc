@@ -182,10 +182,12 @@ ffi::Error MultiplyBlock(ffi::ThreadPool pool, Input left, Input right, Input st
   const Matrix a{left.typed_data(), left.dimensions()[1], left_transposed};
   const Matrix b{right.typed_data(), right.dimensions()[1], right_transposed};
   // Cutting the rows repeats the packing, so do that only to give each thread a few tasks.
+  const int64_t threads = std::max<int64_t>(1, pool.num_threads());
   int64_t across = CeilDiv(columns, BlockProduct::kColumns);
-  const int64_t down = std::max<int64_t>(1, std::min(CeilDiv(4 * pool.num_threads(), across),
+  if (across > threads) across = CeilDiv(across, threads) * threads;
+  const int64_t down = std::max<int64_t>(1, std::min(CeilDiv(2 * threads, across),
                                                      rows / (2 * BlockProduct::kRows)));
-  if (across * down < pool.num_threads()) across = CeilDiv(columns, BlockProduct::kColumns / 2);
+  if (across * down < threads) across = CeilDiv(columns, BlockProduct::kColumns / 2);
   MapHugePages(pool, out->untyped_data(), out->size_bytes());
   ParallelFor(pool, across * down, [&](int64_t task) {
     const int64_t p = task / across, q = task % across;

@@ -48,3 +48,7 @@ def default_jit(fn):
 
 def temp_bytes(fn, *args):
     return jax.jit(fn).lower(*args).compile().memory_analysis().temp_size_in_bytes
+
+
+def x64():
+    return jax.enable_x64() if hasattr(jax, "enable_x64") else jax.experimental.enable_x64()

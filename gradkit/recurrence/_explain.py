@@ -25,7 +25,8 @@ def explain(fn: Callable[..., PyTree], *args: PyTree, platform: str | None = Non
             platform that JAX uses.
 
     Returns:
-        One heading for each `gk.scan`, and under it one line for each of the step's products.
+        One heading for each `gk.scan`, and under it one line for each of the step's products,
+        and one for each stage that says whether it runs as a kernel, or why not.
         After those comes one line for each `lax.scan`.
 
     Example:
@@ -33,7 +34,7 @@ def explain(fn: Callable[..., PyTree], *args: PyTree, platform: str | None = Non
         ...     return gk.scan(lambda h, x: (jnp.tanh(x @ w + h @ w), None), xs[0], xs)[0]
         >>> text = gk.recurrence.explain(run, jnp.eye(128), jnp.ones((64, 8, 128)), platform="gpu")
         >>> print([line.split()[0] for line in text.splitlines()])
-        ['Loop', 'moves', 'stays']
+        ['Loop', 'moves', 'stays', 'Stage']
     """
     platform = platform or jax.default_backend()
     if platform not in PLATFORMS:

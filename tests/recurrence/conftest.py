@@ -1,8 +1,19 @@
+from typing import NamedTuple
+
+import jax
 import pytest
 
+from gradkit.recurrence._backends.cpu_kernel import _backend
 from gradkit.recurrence._backends.xla import _block_products
 from gradkit.recurrence._loop import _primitive
 from gradkit.recurrence._schedule import _cost
+
+
+class Call(NamedTuple):
+    key: str
+    steps: int
+    operands: list
+    results: list
 
 
 @pytest.fixture
@@ -26,3 +37,24 @@ def split_everything(monkeypatch, plans):
     monkeypatch.setattr(_cost, "ACCELERATOR", eager)
     monkeypatch.setattr(_block_products, "LEAST_SIDE", 1)
     return plans
+
+
+@pytest.fixture
+def kernels(monkeypatch):
+    """Each call of a generated kernel that gets lowered during the test."""
+    seen, run, call_native = [], _backend._run, _backend.call_native
+    sizes = []
+
+    def spy(handler, args, avals, aliases, **attributes):
+        seen.append(Call(attributes["key"], sizes[-1], list(map(jax.typeof, args)), avals))
+        return call_native(handler, args, avals, aliases, **attributes)
+
+    monkeypatch.setattr(_backend, "_run", lambda *args: sizes.append(args[-1].size) or run(*args))
+    monkeypatch.setattr(_backend, "call_native", spy)
+    return seen
+
+
+@pytest.fixture(autouse=True)
+def _skip_without_kernels(request):
+    if request.node.get_closest_marker("needs_kernels") and jax.default_backend() != "cpu":
+        pytest.skip("kernels are generated only for CPUs")

@@ -59,8 +59,9 @@ class Scanned:
 
 @pytest.fixture
 def register():
-    """Adds a back end to the list for one test."""
+    """Adds a back end for one test, to a list that has only XLA's."""
     usual = list(BACKENDS)
+    del BACKENDS[1:]
     yield lambda backend: BACKENDS.append(backend) or backend
     BACKENDS[:] = usual
 

@@ -30,7 +30,7 @@ def lines_with(text, *parts):
 
 
 def test_says_what_moves_and_what_stays_with_the_line_and_the_reason():
-    text = explain(jax.grad(loss), PARAMS, platform="cpu")
+    text = explain(jax.grad(partial(loss, method="sequential")), PARAMS, platform="cpu")
     assert len(lines_with(text, "Loop", "12 steps", "in blocks of")) == 2
     assert lines_with(text, f"Loop 1 (test_explain.py:{loss.__code__.co_firstlineno + 1})")
     line = f"test_explain.py:{step.__code__.co_firstlineno + 1}"

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -23,11 +24,12 @@ pytestmark = pytest.mark.skipif(
 )
 
 KERNEL = "gradkit_thin_product"
+SEQUENTIAL = partial(gk.scan, method="sequential")
 rng = np.random.default_rng(0)
 W, XS = normal(rng, 96, 96, scale=0.1), normal(rng, 6, 8, 96)
 
 
-def rnn(w, xs, scan=gk.scan):
+def rnn(w, xs, scan=SEQUENTIAL):
     return scan(lambda h, x: (jnp.tanh(h @ w + x),) * 2, xs[0], xs)[1]
 
 
@@ -103,12 +105,14 @@ def test_any_layout_to_second_order(spec, weight, state, native, monkeypatch, sp
                 transposed = w.T if w.ndim == 2 else w
                 return jnp.tanh(jnp.einsum(spec, h, w)), jnp.einsum(spec, jnp.sin(h), transposed)
 
-            return score(scan(step, h, length=5))
+            out = scan(step, h, length=5)
+            # The terms of a score nearly cancel, which would leave only its rounding to compare.
+            return score(out) + (out[1] ** 2).mean() * 100
 
         return jax.jit(lambda w: jax.jvp(jax.value_and_grad(loss), (w,), (jnp.sin(w),)))
 
     w, h = normal(rng, *weight, scale=0.1), normal(rng, *state)
-    lowered = derived(gk.scan).lower(w)
+    lowered = derived(SEQUENTIAL).lower(w)
     for kernel in (KERNEL, "gradkit_block_product"):
         assert (kernel in lowered.as_text()) == (native == "1")
     assert_close(lowered.compile()(w), derived(lax.scan)(w))

@@ -100,11 +100,11 @@ def test_neither_memory_nor_the_program_grows_with_the_length(options):
         return snapshots(4, **options)(step, jnp.ones((8, 64)), length=length)[0].sum()
 
     w, sizes = jnp.eye(64), []
-    for length in (1_000, 50_000):
+    for length in (1_000, 49_992):  # which leave the same number of steps for the last segment
         gradient = jax.grad(partial(final, length=length))
         sizes.append((temp_bytes(gradient, w), str(jax.make_jaxpr(gradient)(w)).count("\n")))
     # Only a flag or a step's number may be stored for each step.
-    assert sizes[1][0] - sizes[0][0] < 49_000 * 2
+    assert sizes[1][0] - sizes[0][0] < 48_992 * 2
     assert sizes[1][1] < sizes[0][1] * 1.1
 
 

@@ -34,7 +34,3 @@ def densified(tree):
         return hasattr(node, "todense")
 
     return jax.tree.map(lambda x: x.todense() if is_sparse(x) else x, tree, is_leaf=is_sparse)
-
-
-def x64():
-    return jax.enable_x64() if hasattr(jax, "enable_x64") else jax.experimental.enable_x64()

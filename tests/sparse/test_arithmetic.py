@@ -13,8 +13,8 @@ from jax.sharding import PartitionSpec as P
 
 import gradkit as gk
 from gradkit import sparse
-from tests.helpers import assert_close, normal, score
-from tests.sparse.cases import KINDS, dense, densified, one_hot, random_indices, x64
+from tests.helpers import assert_close, normal, score, x64
+from tests.sparse.cases import KINDS, dense, densified, one_hot, random_indices
 
 
 @pytest.fixture(params=KINDS)

@@ -13,8 +13,7 @@ import scipy.sparse
 
 from gradkit import sparse
 from gradkit.sparse._io import _lines
-from tests.helpers import assert_close
-from tests.sparse.cases import x64
+from tests.helpers import assert_close, x64
 
 BANNER = "%%MatrixMarket matrix coordinate real general\n"
 CLEAN = BANNER + "% a comment\n2 3 2\n2 3 -1.5e2\n1 1 2.5\n"

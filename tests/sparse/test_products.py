@@ -12,8 +12,8 @@ from jax.sharding import PartitionSpec as P
 
 import gradkit as gk
 from gradkit import sparse
-from tests.helpers import assert_close, normal, score
-from tests.sparse.cases import KINDS, dense, one_hot, random_indices, x64
+from tests.helpers import assert_close, normal, score, x64
+from tests.sparse.cases import KINDS, dense, one_hot, random_indices
 
 pytestmark = pytest.mark.usefixtures("path")
 

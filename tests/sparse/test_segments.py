@@ -9,8 +9,8 @@ import pytest
 from jax import export
 
 from gradkit import sparse
-from tests.helpers import assert_close, normal, score, temp_bytes
-from tests.sparse.cases import one_hot, random_indices, x64
+from tests.helpers import assert_close, normal, score, temp_bytes, x64
+from tests.sparse.cases import one_hot, random_indices
 
 POWERS = {"sum": 0, "mean": 1, "sqrtn": 0.5}
 

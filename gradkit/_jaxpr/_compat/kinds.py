@@ -78,9 +78,9 @@ UNEQUAL = _kind("ne")
 COMPARISONS = EQUAL | UNEQUAL | _kind("ge gt is_finite le lt")
 # Elementwise, without parameters, and named as the function of `jax.lax` that binds each.
 SCALAR_OPERATIONS = _kind(
-    "abs acos acosh and asin asinh atan atan2 atanh cbrt ceil cos cosh div erf erfc exp exp2 expm1"
-    " floor log log1p logistic max min mul neg not or pow rem rsqrt shift_left"
-    " shift_right_arithmetic shift_right_logical sign sin sinh sqrt sub tan tanh xor"
+    "abs acos acosh and asin asinh atan atan2 atanh cbrt ceil cos cosh erf erfc exp exp2 expm1"
+    " floor log log1p logistic max min neg not or pow rem rsqrt shift_left"
+    " shift_right_arithmetic shift_right_logical sign sin sinh sqrt tan tanh xor"
 )
 ARITHMETIC = _kind(
     "abs acos acosh add add_any asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp"
@@ -151,6 +151,7 @@ STACK = _kind("stack")
 UNSTACK = _kind("unstack")
 TILE = _kind("tile")
 IOTA = _kind("iota")
+EMPTY = _kind("empty empty2")
 PAD = _kind("pad")
 SLICE = _kind("slice")
 DYNAMIC_SLICE = _kind("dynamic_slice")
@@ -228,7 +229,7 @@ PURE = (
     | RANDOM
     | BARRIER
     | PVARY
-    | _kind("empty")
+    | EMPTY
     | SPMM
     | SDDMM
     | GRADKIT_SCAN

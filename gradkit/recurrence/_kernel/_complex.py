@@ -17,7 +17,7 @@ def _parts(x: Array, eqn: JaxprEqn) -> tuple[Array, Array]:
 
 def _cast(eqn: JaxprEqn, x: Array) -> Array:
     dtype = aval_of(eqn.outvars[0]).dtype
-    if dtype == bool:
+    if dtype.kind == "b":
         return (x.real != 0) | (x.imag != 0)
     is_complex = jnp.issubdtype(dtype, jnp.complexfloating)
     return lax.complex(*_parts(x, eqn)) if is_complex else x.real.astype(dtype)

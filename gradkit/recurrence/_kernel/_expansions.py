@@ -29,7 +29,7 @@ def expansion(eqn: JaxprEqn) -> Callable[..., Leaves] | None:
 
 
 def _listed(result: Array | Sequence[Array]) -> Leaves:
-    return list(result) if isinstance(result, (list, tuple)) else [result]  # type: ignore[list-item]
+    return list(result) if isinstance(result, (list, tuple)) else [result]
 
 
 def _integer_pow(eqn: JaxprEqn, x: Array) -> Array:

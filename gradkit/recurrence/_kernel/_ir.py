@@ -73,7 +73,8 @@ class Index(NamedTuple):
         return self.offset + low, self.offset + high
 
 
-class Access(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Access:
     """An entry of a tensor."""
 
     tensor: Tensor
@@ -103,7 +104,8 @@ class Constant(NamedTuple):
         return np.frombuffer(self.data, self.dtype).item()
 
 
-class Iota(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Iota:
     """The value of an index, as an int32. With `tile`, the number of the tile is added."""
 
     index: Index
@@ -172,7 +174,7 @@ class Statement:
     def redirected(self, tensors: dict[Tensor, Tensor]) -> "Statement":
         """The same statement, reading the values of `tensors` in place of its keys."""
         operands = (
-            x._replace(tensor=tensors.get(x.tensor, x.tensor)) if isinstance(x, Access) else x
+            replace(x, tensor=tensors.get(x.tensor, x.tensor)) if isinstance(x, Access) else x
             for x in self.operands
         )
         return replace(self, operands=tuple(operands))
@@ -235,7 +237,7 @@ def substituted(operand: Operand, counters: Sequence[Index]) -> Operand:
 
     if isinstance(operand, Access):
         return Access(operand.tensor, tuple(map(moved, operand.index)))
-    return operand._replace(index=moved(operand.index)) if isinstance(operand, Iota) else operand
+    return replace(operand, index=moved(operand.index)) if isinstance(operand, Iota) else operand
 
 
 def row_major(shape: Sequence[int]) -> list[int]:

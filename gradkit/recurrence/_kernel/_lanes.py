@@ -116,8 +116,9 @@ def _classes(program: Program) -> Iterator[list[Axis]]:
     broken: set[Axis] = set()
     for statement in program.statements():
         by_loop = defaultdict(list)
-        for tensor, indices in (statement.out, *statement.reads()):
-            for axis, index in enumerate(indices):
+        for access in (statement.out, *statement.reads()):
+            tensor = access.tensor
+            for axis, index in enumerate(access.index):
                 for loop, _ in index.terms:
                     by_loop[loop].append((tensor, axis))
                 loop = index.terms[0][0] if index.terms else -1

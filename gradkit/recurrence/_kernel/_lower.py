@@ -26,7 +26,7 @@ from gradkit._jaxpr import (
     variables,
 )
 from gradkit.recurrence._kernel._expansions import expansion
-from gradkit.recurrence._kernel._ir import Index, Iota, UnsupportedError
+from gradkit.recurrence._kernel._ir import Constant, Index, Iota, UnsupportedError, loops_of
 from gradkit.recurrence._kernel._moves import move_for, selected, stacked
 from gradkit.recurrence._kernel._tape import Tape, View
 
@@ -40,12 +40,8 @@ _LONGEST_INNER_LOOP = 32
 
 def can_lower(eqn: JaxprEqn) -> bool:
     """Whether a kernel can hold this equation."""
-
-    def ones(var: Var) -> Planes:
-        return (View.full(1, plane_dtype(aval_of(var)), aval_of(var).shape),) * _count(var)
-
     try:
-        Lowerer(Tape()).run([eqn], {var: ones(var) for var in variables(eqn.invars)})
+        Lowerer(Tape()).run([eqn], {var: _ones(var) for var in variables(eqn.invars)})
     except UnsupportedError:
         return False
     return True
@@ -56,9 +52,19 @@ def plane_dtype(aval: Aval) -> np.dtype:
     dtype = aval.dtype
     if not isinstance(dtype, np.dtype) or not (dtype.kind in "biu" or dtype in _FLOATS):
         raise UnsupportedError(f"it has values of type {dtype}")
-    if not isinstance(aval.size, int) or not 0 < aval.size < 2**31:
+    if not isinstance(aval.size, int) or aval.size >= 2**31:
         raise UnsupportedError(f"it has an array of shape {aval.shape}")
     return np.zeros((), dtype).real.dtype
+
+
+def require_entries(aval: Aval) -> None:
+    """Refuses an empty array. One is allowed only as a piece to be joined, as in `jnp.roll`."""
+    if not aval.size:
+        raise UnsupportedError(f"it has an empty array of shape {aval.shape}")
+
+
+def _ones(var: Var) -> Planes:
+    return (View.full(1, plane_dtype(aval_of(var)), aval_of(var).shape),) * _count(var)
 
 
 def _count(atom: Atom) -> int:
@@ -82,6 +88,8 @@ class Lowerer:
         self._tape = tape
         # For the result of a product that is then transposed, the order of its axes afterwards.
         self._orders: dict[Atom, Sequence[int]] = {}
+        # For each sum or product with a constant, its two operands.
+        self._with_constant: dict[tuple[str, View], tuple[View, np.floating]] = {}
 
     def run(self, eqns: Sequence[JaxprEqn], env: dict[Var, Planes]) -> None:
         """Lowers `eqns`, and adds their results to `env`."""
@@ -92,9 +100,12 @@ class Lowerer:
         for eqn in eqns:
             if eqn.effects:
                 raise UnsupportedError(f"its {name_of(eqn)} has a side effect")
-            for var in eqn.outvars:
-                plane_dtype(aval_of(var))
-            results = self._equation(eqn, self.read(env, eqn.invars))
+            results = list(map(_ones, eqn.outvars))  # which refuses the types that do not fit
+            if eqn not in kinds.EMPTY and any(aval_of(var).size for var in eqn.outvars):
+                if eqn not in kinds.CONCATENATE | kinds.PAD:
+                    for atom in eqn.invars:
+                        require_entries(aval_of(atom))
+                results = self._equation(eqn, self.read(env, eqn.invars))
             env.update(zip(eqn.outvars, results, strict=True))
 
     def read(self, env: dict[Var, Planes], atoms: Sequence[Atom]) -> list[Planes]:
@@ -158,8 +169,9 @@ class Lowerer:
             return self._cast(args[0], dtype)
         if eqn in kinds.BITCAST and args[0].dtype.itemsize == dtype.itemsize:
             return tape.map("bitcast", args[0], dtype=dtype)
-        if eqn in kinds.ADDS:
-            return tape.map("add", *args)
+        if eqn in kinds.ADDS | kinds.DIV | kinds.MUL | kinds.SUB:
+            op = "add" if eqn in kinds.ADDS else name_of(eqn)
+            return self._arithmetic(op, *(self._cast(x, dtype) for x in args))
         if eqn in kinds.ROUND:
             return tape.map("rint" if eqn.params["rounding_method"] else "round", *args)
         if eqn in kinds.IOTA:
@@ -173,9 +185,35 @@ class Lowerer:
             combine = name_of(eqn).removeprefix("reduce_")
             combine = {"sum": "add", "prod": "mul"}.get(combine, combine)
             return tape.reduce(combine, eqn.params["axes"], "copy", *args)
-        if eqn in kinds.DOT and dtype != bool:
+        if eqn in kinds.DOT and dtype.kind != "b":
             return self._product(eqn, [self._cast(x, dtype) for x in args])
         return None
+
+    def _arithmetic(self, op: str, x: View, y: View) -> View:
+        """An operation, simplified as XLA simplifies it, so that it rounds and overflows alike.
+
+        x / y becomes x * (1 / y) if y is broadcast or constant. With constants c and d, (x * c) * d
+        becomes x * (c * d), and likewise for sums.
+        """
+        shape = np.broadcast_shapes(x.shape, y.shape)
+        if op in ("add", "mul") and isinstance(x.source, Constant):
+            x, y = y, x
+        if x.dtype.kind != "f" or x.shape != shape:
+            return self._tape.map(op, x, y)
+        if not isinstance(y.source, Constant):
+            if op == "div" and len(loops_of(y.source)) < sum(size > 1 for size in shape):
+                op, y = "mul", self._tape.map(op, View.full(1, y.dtype), y)
+            return self._tape.map(op, x, y)
+        number = x.dtype.type(y.source.value)
+        with np.errstate(all="ignore"):
+            inverses = {"sub": ("add", -number), "div": ("mul", 1 / number)}
+            op, number = inverses.get(op, (op, number))
+            if (op, x) in self._with_constant:
+                x, earlier = self._with_constant[op, x]
+                number = number + earlier if op == "add" else number * earlier
+        result = self._tape.map(op, x, View.full(number, x.dtype))
+        self._with_constant[op, result] = x, number
+        return result
 
     def _cast(self, value: View, dtype: np.dtype) -> View:
         return value if value.dtype == dtype else self._tape.map("convert", value, dtype=dtype)

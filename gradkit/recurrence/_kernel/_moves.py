@@ -147,7 +147,7 @@ def _dynamic_window(tape: Tape, value: View, starts: Sequence[View], shape: Shap
             shift = tape.map("convert", inside, dtype=np.dtype(np.int64)).source
             assert isinstance(shift, Access)
             index[axis] = index[axis]._replace(shift=shift.tensor)
-    return window._replace(source=window.source._replace(index=tuple(index)))
+    return window._replace(source=Access(window.source.tensor, tuple(index)))
 
 
 def _dynamic_slice(tape: Tape, eqn: JaxprEqn, args: list[View]) -> list[View]:

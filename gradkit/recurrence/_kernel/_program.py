@@ -6,7 +6,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from gradkit._jaxpr import Atom, aval_of
 from gradkit.recurrence._kernel._ir import Access, Program, Role, Tensor
-from gradkit.recurrence._kernel._lower import Lowerer, Planes, plane_dtype
+from gradkit.recurrence._kernel._lower import Lowerer, Planes, plane_dtype, require_entries
 from gradkit.recurrence._kernel._tape import Tape, View
 
 
@@ -50,6 +50,7 @@ def _outside(atom: Atom, role: Role, key: Hashable) -> Planes:
     """The planes of an operand or a result. Those of a complex one are interleaved."""
     aval = aval_of(atom)
     dtype = plane_dtype(aval)
+    require_entries(aval)
     if dtype == aval.dtype:
         return (View.of(Tensor(aval.shape, dtype, role, key)),)
     both = View.of(Tensor((*aval.shape, 2), dtype, role, key))

@@ -109,7 +109,8 @@ class Tape:
     def write(self, target: View, value: View) -> None:
         """Copies `value`, which may be a scalar, into a view of a tensor."""
         assert isinstance(target.source, Access)
-        self._record(Statement.over(target.shape, "copy", [value.source], target.source))
+        if 0 not in target.shape:
+            self._record(Statement.over(target.shape, "copy", [value.source], target.source))
 
     def copy(self, value: View) -> View:
         """The same entries in a tensor of their own."""

@@ -5,9 +5,9 @@ turns it into more equations of the same kind, and the step is split only when t
 lowered. Splitting therefore has to get values right, never derivatives, and a pass may rewrite the
 step as it would that of a scan.
 
-It has three more parameters. `memory_budget` is the number of bytes that splitting may use beyond its
-fixed allowance. Differentiation raises it in proportion to what it has to store anyway. None turns
-splitting off. `snapshots` is the number of carries that reverse mode stores, or None for all.
+It has three more parameters. `memory_budget` is the number of bytes that splitting may use beyond
+its fixed allowance. Differentiation raises it in proportion to what it has to store anyway. None
+turns splitting off. `snapshots` is the number of carries that reverse mode stores, or None for all.
 `method` is as in `gk.scan`, but is only a preference here: `loop` checks that the user's own loop
 can follow it, and the loops derived from that one follow it where they can.
 """

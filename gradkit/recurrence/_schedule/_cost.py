@@ -153,5 +153,6 @@ def divisor_near(length: int, wanted: int, affordable: int) -> int:
         return 1
     near = range(max(2, (best + 1) // 2), min(length, 2 * wanted, affordable) + 1)
     divisors = [size for size in near if length % size == 0]
-    even = -(-length // -(-length // best))  # so that the last block is nearly as long
+    # Failing that, the last block is nearly as long as the others, if those can spare some steps.
+    even = -(-length // -(-length // best)) if best >= 2 * LEAST_BLOCK else best
     return min(divisors, key=lambda size: abs(math.log(size / best)), default=even)

@@ -64,7 +64,10 @@ def full_partition(step: StepGraph, model: CostModel | None, maps: bool) -> Part
     moved = {
         eqn: product
         for eqn, product in free.items()
-        if product and model and (product.weight >= model.least_weight or eqn in SCATTERS)
+        if product
+        and product.rows
+        and model
+        and (product.weight >= model.least_weight or eqn in SCATTERS)
     }
     outside = {*moved, *(eqn for eqn in free if not can_lower(eqn))}
     inside = [eqn for eqn in cycles.eqns if eqn not in outside and eqn not in kinds.VIEWS]
@@ -130,8 +133,8 @@ def _postponed(
     """The levels, with the work between stages put off until the last stage that can run it."""
     level, last = dict(level), max(level.values(), default=0) + 1 & ~1
     first: dict[Node, int] = {}
-    carries = [node for node in cycles.before if isinstance(node, int)]
-    for node in (*carries, *reversed(cycles.eqns)):
+    carries: list[Node] = [node for node in cycles.before if isinstance(node, int)]
+    for node in [*carries, *reversed(cycles.eqns)]:
         if not level[node] % 2:
             latest = first.get(node, last)
             level[node] = latest & ~1 if node in outside else max(level[node], latest - 1 | 1)

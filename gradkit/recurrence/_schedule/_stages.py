@@ -179,7 +179,7 @@ def make_stages(
     return [
         Stage(
             carry=carry,
-            ys=[i for i, y in enumerate(step.ys) if step.varies(y) and direct.get(y) == number],
+            ys=[i for i, y in enumerate(step.ys) if isinstance(y, Var) and direct.get(y) == number],
             xs=[var for var in reads if var in step.xs],
             reads=[var for var in reads if var not in step.xs],
             writes=[var for var in written if var in own],

@@ -1,6 +1,7 @@
 """Answer the planner's questions about running a stage as one kernel, and call that kernel."""
 
 import math
+from collections.abc import Sequence
 from functools import partial
 from weakref import WeakKeyDictionary
 
@@ -10,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from gradkit._core import Aval
-from gradkit._jaxpr import aval_of, nbytes, stacked_type, variables
+from gradkit._jaxpr import Atom, aval_of, nbytes, stacked_type, variables
 from gradkit.recurrence._backends._calls import call_native
 from gradkit.recurrence._backends.cpu_kernel import _jit
 from gradkit.recurrence._backends.cpu_kernel._function import row_bytes, write_module
@@ -32,7 +33,7 @@ from gradkit.recurrence._schedule import (
 # More instructions than this would take LLVM too long.
 _MOST_INSTRUCTIONS = 30_000
 # The stacks that pass between a kernel and the products around it should stay in the cache.
-_BLOCK_BYTES = 2**21
+_BLOCK_BYTES, _BLOCK_STEPS = 2**21, 128
 
 
 class CpuKernelBackend:
@@ -65,7 +66,7 @@ class CpuKernelBackend:
             cost=max(task.plain_cost, 1) * relative_time(task, kernel),
             memory=sum(map(_bytes, (*packed, *by_role[Role.TOTAL]))),
             memory_per_step=sum(map(row_bytes, by_role[Role.PARTIAL])),
-            block=max(1, _BLOCK_BYTES // passed) if passed else task.loop.length,
+            block=min(_BLOCK_BYTES // passed, _BLOCK_STEPS) if passed else task.loop.length,
             remark=lanes,
         )
 
@@ -97,7 +98,10 @@ class CpuKernelBackend:
 def _tune(task: Task) -> Kernel:
     step, stage = task.step, task.stage
     carry = [(step.carry[index], step.next_carry[index]) for index in stage.carry]
-    outputs = {Role.Y: [step.ys[index] for index in stage.ys], Role.WRITE: list(stage.writes)}
+    outputs: dict[Role, Sequence[Atom]] = {
+        Role.Y: [step.ys[index] for index in stage.ys],
+        Role.WRITE: list(stage.writes),
+    }
     read = [*(new for _, new in carry), *(atom for eqn in stage.eqns for atom in eqn.invars)]
     weights = [var for var in variables(read) if var in step.invariant]
     inputs = {Role.INVARIANT: weights, Role.X: stage.xs, Role.READ: stage.reads}

@@ -1,77 +1,40 @@
 """Write the instructions for one nest of loops."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from itertools import product
-from typing import NamedTuple
 
 import numpy as np
 
-from gradkit.recurrence._backends.cpu_kernel._layout import CACHE_LINE, Place
+from gradkit.recurrence._backends.cpu_kernel._addresses import Addresses, Point, Position
+from gradkit.recurrence._backends.cpu_kernel._layout import Place
 from gradkit.recurrence._backends.cpu_kernel._llvm import (
-    BOOL,
-    INT32,
-    INT64,
     Function,
     Vector,
-    scalar_type,
 )
 from gradkit.recurrence._backends.cpu_kernel._loops import (
-    Counter,
     Earlier,
     Line,
     Loops,
     Machine,
-    Source,
     reduced_suffix,
     register_tile,
 )
-from gradkit.recurrence._backends.cpu_kernel._operations import OPERATIONS, apply, convert, identity
-from gradkit.recurrence._kernel import Constant, Tensor
+from gradkit.recurrence._backends.cpu_kernel._operations import OPERATIONS, apply, identity
+from gradkit.recurrence._kernel import Constant
 
-_BYTE = np.dtype(np.uint8)
 # A loop is unrolled if that takes no more instructions than this.
 _SHORT = 64
 
 
-class Position(NamedTuple):
-    """Where one loop is: at `offset`, plus the value of `counter` unless the loop is unrolled."""
-
-    counter: str | None
-    offset: int
-
-    def plus(self, more: int) -> "Position":
-        """A later position of the same loop."""
-        return Position(self.counter, self.offset + more)
-
-
-Point = Sequence[Position]
-
-
 class Emitter:
-    """Writes nests into a function.
-
-    Args:
-        starts: For each tensor in memory, the pointer to the tile's part of it.
-        ahead: For those that are rows of a stack, the bytes to a row that a later step will need.
-        tile: The name of the tile's number, and that of its first lane's.
-        unrolled: Whether to unroll every loop, which lets LLVM keep small tensors in registers.
-    """
+    """Writes nests into a function. With `unrolled`, it writes every iteration out."""
 
     def __init__(
-        self,
-        function: Function,
-        machine: Machine,
-        starts: Mapping[Tensor, str],
-        ahead: Mapping[Tensor, int],
-        tile: tuple[str, str],
-        unrolled: bool,
+        self, function: Function, machine: Machine, memory: Addresses, unrolled: bool
     ) -> None:
-        self._function, self._machine, self._starts, self._ahead = function, machine, starts, ahead
-        self._tile, self._unrolled = tile, unrolled
-        # Addresses and loads of the present iteration of the innermost loop.
-        self._known: dict[object, str] = {}
-        self._loaded: dict[object, Vector] = {}
+        self._function, self._machine, self._memory = function, machine, memory
+        self._unrolled = unrolled
 
     def nest(self, loops: Loops) -> None:
         """Writes all of a nest."""
@@ -121,7 +84,7 @@ class Emitter:
             for position, _ in self._chunks(inner[0], 1, size):
                 self._descend(loops, [*point, position], totals)
         for number, variable in opened.items():
-            self._forget()
+            self._memory.forget()
             line, total = loops.lines[number], self._read(variable)
             assert line.combine is not None
             while (half := total.width // 2) > 0:
@@ -130,11 +93,11 @@ class Emitter:
             self._finish(line, [*point, *[Position(None, 0)] * len(inner)], total)
 
     def _body(self, loops: Loops, point: Point, width: int, totals: dict[int, Vector]) -> None:
-        self._forget()
+        self._memory.forget()
         values: list[Vector] = []
         for number, line in enumerate(loops.lines):
             args = [
-                values[x.line] if isinstance(x, Earlier) else self._source(x, point, width)
+                values[x.line] if isinstance(x, Earlier) else self._memory.source(x, point, width)
                 for x in line.sources
             ]
             values.append(value := apply(line.op, args, line.dtype))
@@ -153,8 +116,8 @@ class Emitter:
         if line.out is None:
             return
         if line.combine and not _ends_in_registers(line.out):
-            value = OPERATIONS[line.combine](self._load(line.out, point, value.width), value)
-        self._store(line.out, point, value)
+            value = OPERATIONS[line.combine](self._memory.load(line.out, point, value.width), value)
+        self._memory.store(line.out, point, value)
 
     def _product(self, loops: Loops) -> None:
         """Keeps a few rows of a few vectors of the result in registers, for all of their terms."""
@@ -183,18 +146,18 @@ class Emitter:
             variables = [self._variable(line.dtype, width, 0) for *_, width in tile]
             terms = dict.fromkeys(summed, 1) | {summed[-1]: 2 if len(tile) > 4 else 4}
             for point, counts in self._points(loops, terms, corner, {}):
-                self._forget()
+                self._memory.forget()
                 sums = list(map(self._read, variables))
                 for term, number in product(range(counts[summed[-1]]), range(len(tile))):
                     row, column, width = tile[number]
                     at = moved(point | {summed[-1]: point[summed[-1]].plus(term)}, row, column)
-                    left, right = (self._source(x, at, width) for x in line.sources)
+                    left, right = (self._memory.source(x, at, width) for x in line.sources)
                     sums[number] = left.fma(right, sums[number])
                 for variable, value in zip(variables, sums, strict=True):
                     self._write(variable, value)
-            self._forget()
+            self._memory.forget()
             for variable, (row, column, _) in zip(variables, tile, strict=True):
-                self._store(line.out, moved(corner, row, column), self._read(variable))
+                self._memory.store(line.out, moved(corner, row, column), self._read(variable))
 
     def _points(
         self, loops: Loops, steps: dict[int, int], point: dict[int, Position], sizes: dict[int, int]
@@ -221,106 +184,6 @@ class Emitter:
 
     def _write(self, variable: Vector, value: Vector) -> None:
         self._function.do(f"store {value.typed}, ptr {variable.name}")
-
-    def _forget(self) -> None:
-        self._known, self._loaded = {}, {}
-
-    def _source(self, source: Source, point: Point, width: int) -> Vector:
-        if isinstance(source, Constant):
-            return self._function.constant([source.value] * width, source.dtype)
-        assert not isinstance(source, Earlier)
-        key = source, width, *(p for p, stride in zip(point, source.strides, strict=True) if stride)
-        if key not in self._loaded:
-            is_place = isinstance(source, Place)
-            get = self._load if is_place else self._count
-            self._loaded[key] = get(source, point, width)  # type: ignore[arg-type]
-        return self._loaded[key]
-
-    def _count(self, counter: Counter, point: Point, width: int) -> Vector:
-        terms, offset = _terms(counter.strides, point)
-        terms += zip(self._tile, (int(counter.per_tile), counter.per_lane), strict=True)
-        first = convert(self._function.splat(self._sum(terms), INT64, width), INT32)
-        steps = [counter.offset + offset + lane * counter.strides[-1] for lane in range(width)]
-        return first + self._function.constant(steps, INT32)
-
-    def _sum(self, terms: Sequence[tuple[str, int]]) -> str:
-        """The sum of 64-bit values times constants."""
-        if not terms:
-            return "0"
-        if (key := tuple(terms)) not in self._known:
-            (name, factor), value = terms[-1], self._function.value
-            term = value(f"mul nsw i64 {name}, {factor}")
-            self._known[key] = value(f"add nsw i64 {self._sum(terms[:-1])}, {term}")
-        return self._known[key]
-
-    def _address(self, place: Place, point: Point, lane: int = 0) -> str:
-        value, size = self._function.value, place.tensor.dtype.itemsize
-        terms, offset = _terms(place.strides, point)
-        terms += [(value(f"load i64, ptr {self._starts[t]}"), stride) for t, stride in place.shifts]
-        start = self._starts[place.tensor]
-        if terms:
-            if (key := (start, *terms)) not in self._known:
-                distance = self._sum([(name, stride * size) for name, stride in terms])
-                self._known[key] = value(f"getelementptr i8, ptr {start}, i64 {distance}")
-            start = self._known[key]
-        offset += place.offset + lane * place.strides[-1]
-        return value(f"getelementptr i8, ptr {start}, i64 {offset * size}") if offset else start
-
-    def _load(self, place: Place, point: Point, width: int) -> Vector:
-        function, dtype = self._function, place.tensor.dtype
-        stored = _BYTE if dtype == BOOL else dtype
-        entry, vector = scalar_type(stored), Vector(function, "poison", stored, width)
-
-        def load(type_: str, lane: int = 0) -> str:
-            address = self._address(place, point, lane)
-            if not lane:
-                self._prefetch(place, point, address, write=False)
-            return function.value(f"load {type_}, ptr {address}, align {dtype.itemsize}")
-
-        if place.strides[-1] == 0:
-            vector = function.splat(load(entry), stored, width)
-        elif place.strides[-1] == 1:
-            vector = Vector(function, load(vector.type), stored, width)
-        else:
-            for lane in range(width):
-                scalar = load(entry, lane)
-                vector = vector.derive(
-                    f"insertelement {vector.typed}, {entry} {scalar}, i32 {lane}"
-                )
-        return vector.ne(0) if dtype == BOOL else vector
-
-    def _store(self, place: Place, point: Point, value: Vector) -> None:
-        value = convert(value, _BYTE) if value.dtype == BOOL else value
-        whole = place.strides[-1] == 1
-        for lane in range(1 if whole else value.width):
-            operand = value.typed if whole else f"{scalar_type(value.dtype)} {value.lane(lane)}"
-            address = self._address(place, point, lane)
-            if not lane:
-                self._prefetch(place, point, address, write=True)
-            self._function.do(f"store {operand}, ptr {address}, align {value.dtype.itemsize}")
-
-    def _prefetch(self, place: Place, point: Point, address: str, write: bool) -> None:
-        """Asks for a later step's row. A tile's rows lie too far apart for the processor to guess.
-
-        A prefetch beyond the end of a buffer does nothing.
-        """
-        along = point[-1].offset * place.strides[-1] * place.tensor.dtype.itemsize
-        if (
-            (distance := self._ahead.get(place.tensor))
-            and place.strides[-1]
-            and not along % CACHE_LINE
-        ):
-            later = self._function.value(f"getelementptr i8, ptr {address}, i64 {distance}")
-            name = "@llvm.prefetch.p0"
-            self._function.declarations[name] = f"declare void {name}(ptr, i32, i32, i32)"
-            self._function.do(f"call void {name}(ptr {later}, i32 {int(write)}, i32 2, i32 1)")
-
-
-def _terms(strides: Sequence[int], point: Point) -> tuple[list[tuple[str, int]], int]:
-    """A point's distance from the origin: the counters with their strides, and a constant."""
-    pairs = [(position, stride) for position, stride in zip(point, strides, strict=True) if stride]
-    terms = [(position.counter, stride) for position, stride in pairs if position.counter]
-    return terms, sum(position.offset * stride for position, stride in pairs)
 
 
 def _ends_in_registers(out: Place) -> bool:

@@ -78,13 +78,13 @@ def _compile(text: str, name: str) -> int:
     assert isinstance(compiler, _Compiler)
     with binding.create_context() as context, binding.parse_assembly(text, context) as module:
         module.triple, module.data_layout = compiler.target.triple, str(compiler.target.target_data)
-        module.verify()
-        # The loops are vectorised and unrolled already, so a few passes do what -O2 would.
+        # The loops are vectorised and unrolled already. It remains to put variables in registers.
         options = binding.create_pipeline_tuning_options(speed_level=1)
         passes = binding.create_new_module_pass_manager()
         passes.add_sroa_pass()
         passes.add_simplify_cfg_pass()
         passes.run(module, binding.create_pass_builder(compiler.target, options))
+        module.verify()
         code = compiler.target.emit_object(module)
     compiler.engine.add_object_file(binding.ObjectFileRef.from_data(code))
     compiler.engine.finalize_object()

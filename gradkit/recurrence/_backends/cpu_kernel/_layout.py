@@ -110,7 +110,7 @@ def padded_row(parts: Tensor) -> int:
 def with_inputs_copied(program: Program, layout: Layout) -> tuple[Program, Lanes]:
     """The program, reading each input that has the wrong last axis from a copy of its own."""
     axes, copies = dict(layout.lanes.axes), {}
-    before, step = [], []
+    before, step = list[Statement](), list[Statement]()
     for tensor in program.tensors():
         # A weight without lanes is read one entry at a time, so its layout does not matter.
         wanted = tensor in axes or not axes

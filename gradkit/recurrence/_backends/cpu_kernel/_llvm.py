@@ -48,7 +48,7 @@ class Function:
 
     def value(self, instruction: str, weight: float = 1) -> str:
         """Adds an instruction, and returns the name of its result."""
-        name = f"%{self._fresh()}"
+        name = self.new_name()
         self._lines.append(f"{name} = {instruction}")
         self.weight += weight
         return name
@@ -57,15 +57,23 @@ class Function:
         """Adds an instruction that has no result."""
         self._lines.append(instruction)
 
-    def allocate(self, type_: str) -> str:
-        """Memory on the stack, which LLVM keeps in registers if all its indices are constant."""
-        name = f"%{self._fresh()}"
-        self._entry.append(f"{name} = alloca {type_}, align 64")
+    def new_name(self) -> str:
+        """A name for a value that is defined later."""
+        return f"%{self._fresh()}"
+
+    def at_entry(self, line: str) -> None:
+        """Adds a line to the start of the function."""
+        self._entry.append(line)
+
+    def allocate(self, type_: str, name: str | None = None) -> str:
+        """The pointer to a variable, which must be loaded and stored whole."""
+        name = name or self.new_name()
+        self.at_entry(f"{name} = alloca {type_}")
         return name
 
     @contextmanager
     def loop(self, count: int | str, step: int = 1) -> Iterator[str]:
-        """A loop whose counter goes from 0 up to `count`, which is a positive multiple of `step`."""
+        """A loop whose counter goes from 0 up to `count`, a positive multiple of `step`."""
         head, latch, end, before = self._fresh(), self._fresh(), self._fresh(), self._block
         self.do(f"br label %{head}")
         self._begin(head)
@@ -86,7 +94,8 @@ class Function:
         bits = self.value(f"bitcast {flags.typed} to i{flags.width}")
         needed = self.value(f"icmp ne i{flags.width} {bits}, 0")
         slow, end, before, weight = self._fresh(), self._fresh(), self._block, self.weight
-        self.do(f'br i1 {needed}, label %{slow}, label %{end}, !prof !{{!"branch_weights", i32 1, i32 2000}}')  # fmt: skip
+        odds = '!prof !{!"branch_weights", i32 1, i32 2000}'
+        self.do(f"br i1 {needed}, label %{slow}, label %{end}, {odds}")
         self._begin(slow)
         mended, after = select(flags, rare(), usual), self._block
         self.do(f"br label %{end}")

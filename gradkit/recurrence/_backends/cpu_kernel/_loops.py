@@ -69,7 +69,8 @@ class Loops:
     def is_product(self) -> bool:
         """Whether it is one product, whose sums are in the lanes of vectors and not across them."""
         op, *_, out, combine = self.lines[0]
-        return op == "mul" and combine == "add" and out is not None and out.strides[-1] != 0
+        sums = out is not None and out.strides[-1] != 0 and 0 in out.strides
+        return op == "mul" and combine == "add" and sums
 
     @property
     def iterations(self) -> int:
@@ -131,7 +132,7 @@ class Loops:
     def collapsed(self) -> "Loops":
         """The same, with one loop in place of each run of loops that step through memory as one."""
         counters = [x for line in self.lines for x in line.sources if isinstance(x, Counter)]
-        strides = [x.strides for x in (*self.places, *counters)]
+        strides = [x.strides for x in self.places] + [x.strides for x in counters]
         order, extents = [len(self.extents) - 1], [self.extents[-1]]
         for axis in reversed(range(order[0])):
             if all(each[axis] == each[order[0]] * extents[0] for each in strides):
@@ -182,8 +183,8 @@ def loops_for(
 
 
 def loaded_tensors(nests: Sequence[Nest]) -> set[Tensor]:
-    """The tensors that some statement reads from memory, and not from an earlier one of its nest."""
-    loaded = set()
+    """The tensors that some statement reads from memory, and not from within its nest."""
+    loaded: set[Tensor] = set()
     for nest in nests:
         made: set[Access] = set()
         for statement in nest:

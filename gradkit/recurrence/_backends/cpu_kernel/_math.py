@@ -254,7 +254,9 @@ def atan2(y: Vector, x: Vector) -> Vector:
     ratio = y / x
     angle = atan(ratio)
     usual = select(x < 0, angle + x.like(math.pi).call("copysign", y), angle)
-    return x.function.rarely(ratio.ne(ratio) | x.eq(0), lambda: y.call_libm("atan2", x), usual)
+    return x.function.rarely(
+        ratio.ne(ratio) | x.eq(0), lambda: y.call_libm(atan2.__name__, x), usual
+    )
 
 
 def pow(x: Vector, y: Vector) -> Vector:
@@ -277,8 +279,8 @@ def _erf_coefficients() -> list[float]:
     def ratio(u: np.ndarray) -> np.ndarray:
         return np.array([math.erf(x) / x for x in _ERF_RANGE * np.sqrt((u + 1) / 2)])
 
-    chebyshev = np.polynomial.chebyshev
-    return chebyshev.cheb2poly(chebyshev.chebinterpolate(ratio, 19)).tolist()
+    fitted = np.polynomial.Chebyshev.interpolate(ratio, 19)
+    return fitted.convert(kind=np.polynomial.Polynomial).coef.astype(float).tolist()
 
 
 def erf(x: Vector) -> Vector:

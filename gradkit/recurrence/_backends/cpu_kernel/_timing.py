@@ -28,7 +28,9 @@ def relative_time(task: Task, kernel: Kernel) -> float:
     """The kernel's time over that of `lax.scan`."""
     # These are the machine's cores, so confining a process to fewer does not change its results.
     threads, stage = os.cpu_count() or 1, task.stage
-    plain = _XLA_PER_EQUATION * (1 + len([*stage.xs, *stage.reads, *stage.ys, *stage.writes]))
+    plain: float = _XLA_PER_EQUATION * (
+        1 + len([*stage.xs, *stage.reads, *stage.ys, *stage.writes])
+    )
     for *outer, eqn in nested(stage.eqns):
         time = _xla_time(task.step, eqn)
         time /= min(max(time / _XLA_PER_THREAD, 1), threads)
@@ -50,7 +52,7 @@ def _xla_time(step: StepGraph, eqn: JaxprEqn) -> float:
     scale = 4 if getattr(first.dtype, "kind", "") == "c" else 1
     if eqn in kinds.DOT:
         product = weight_product(step, eqn)
-        reading = 1.5 / product.rows if product else 0
+        reading = 1.5 / product.rows if product and product.rows else 0
         return scale * operation_count(eqn) * _XLA_PER_MULTIPLICATION * (1 + reading)
     entries = first.size if eqn in kinds.REDUCTIONS else operation_count(eqn)
     if eqn in kinds.DYNAMIC_UPDATE_SLICE | kinds.SCATTERS:  # XLA updates in place

@@ -33,7 +33,7 @@ _PER_PIECE = 30
 # What each vector costs beyond that, if the kernel's own tensors do not fit in this many bytes.
 _PER_MISS, _SECOND_CACHE = 8, 2**20
 # A step of at most this many instructions is written without loops.
-_STRAIGHT = 1500
+_STRAIGHT = 3000
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ class Routine:
 
 @dataclass(frozen=True)
 class Kernel:
-    """Routines for `tiles` tiles of `rows` lanes, of which the last may be smaller, and the rest."""
+    """The routines for `tiles` tiles of `rows` lanes, the last perhaps smaller, and the rest."""
 
     routines: list[Routine]
     tiles: int
