@@ -24,6 +24,7 @@ nav:
       - recurrence.md
       - library-scans.md
       - while-loops.md
+      - kernels.md
       - splitting.md
   - Sparse:
       - sparse.md

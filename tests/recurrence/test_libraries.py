@@ -97,6 +97,19 @@ def test_replace_scans_keeps_a_gradient(make, plans):
     assert_close(gradient(gk.replace_scans(run, checkpoint=gk.Snapshots(2))), want, 5e-4)
 
 
+@pytest.mark.needs_kernels
+@pytest.mark.rank_promotion
+@pytest.mark.parametrize("make", [linen_rnn, nnx_rnn, rlax_returns, dynamax_filter])
+def test_both_passes_of_a_library_run_as_kernels(make, kernels):
+    params, run = make()
+    got, want = (
+        jax.jit(jax.value_and_grad(lambda params, fn=fn: score(fn(params))))(params)
+        for fn in (gk.replace_scans(run, method="kernel"), run)
+    )
+    assert_close(got, want, 5e-4)
+    assert len({call.key for call in kernels}) >= 2
+
+
 @pytest.mark.rank_promotion
 @pytest.mark.parametrize("checkpoint", ["auto", gk.Snapshots(4)], ids=str)
 def test_the_weights_in_the_carry_of_nnx_are_not_stored_with_it(checkpoint):
