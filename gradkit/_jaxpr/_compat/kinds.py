@@ -47,6 +47,7 @@ GRADKIT_WHILE = _kind("gradkit_while")
 WHILE = LAX_WHILE | GRADKIT_WHILE
 LOOPS = SCANS | WHILE
 COND = _kind("cond")
+PLATFORM_INDEX = _kind("platform_index")
 LINEAR_SOLVE = _kind("custom_linear_solve")
 LINEAR_CALL = _kind("linear_call")
 SHARD_MAP = _kind("shard_map")

@@ -172,6 +172,8 @@ class Lowerer:
         if eqn in kinds.ADDS | kinds.DIV | kinds.MUL | kinds.SUB:
             op = "add" if eqn in kinds.ADDS else name_of(eqn)
             return self._arithmetic(op, *(self._cast(x, dtype) for x in args))
+        if eqn in kinds.PLATFORM_INDEX:
+            return View.full(_default_branch(eqn.params["platforms"]), dtype)
         if eqn in kinds.ROUND:
             return tape.map("rint" if eqn.params["rounding_method"] else "round", *args)
         if eqn in kinds.IOTA:
@@ -239,7 +241,9 @@ class Lowerer:
             return self._call(flow.body, args)
         if isinstance(flow, Solve):
             return self._call(flow.solver, flow.solver_inputs(args))
-        if isinstance(flow, Cond) and flow.platforms is None:
+        if isinstance(flow, Cond) and flow.platforms is not None:
+            return self._call(flow.branches[_default_branch(flow.platforms)], args[1:])
+        if isinstance(flow, Cond):
             results = zip(*(self._call(branch, args[1:]) for branch in flow.branches), strict=True)
             return [
                 tuple(selected(self._tape, args[0][0], views) for views in zip(*cases, strict=True))
@@ -268,3 +272,10 @@ class Lowerer:
 
 def _axes(value: View) -> range:
     return range(len(value.shape))
+
+
+def _default_branch(platforms: Sequence[Sequence[str] | None]) -> int:
+    """The branch of `lax.platform_dependent` that XLA takes everywhere, as in `jnp.diagonal`."""
+    if any(name != "mosaic" for names in platforms for name in names or ()) or all(platforms):
+        raise UnsupportedError("it has a branch that depends on the platform")
+    return list(platforms).index(None)

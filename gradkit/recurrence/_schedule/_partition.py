@@ -20,6 +20,8 @@ from gradkit.recurrence._schedule._step_graph import StepGraph, is_movable
 
 # The entries in one step's array that repay a kernel of their own.
 _LARGE = 2**13
+# With a weight of up to this many entries and a few rows, a product runs at full speed in a kernel.
+_CACHED, _FEW_ROWS = 2**12, 4
 
 
 @dataclass(frozen=True)
@@ -64,10 +66,7 @@ def full_partition(step: StepGraph, model: CostModel | None, maps: bool) -> Part
     moved = {
         eqn: product
         for eqn, product in free.items()
-        if product
-        and product.rows
-        and model
-        and (product.weight >= model.least_weight or eqn in SCATTERS)
+        if product and product.rows and model and _leaves_kernel(step, eqn, product, model)
     }
     outside = {*moved, *(eqn for eqn in free if not can_lower(eqn))}
     inside = [eqn for eqn in cycles.eqns if eqn not in outside and eqn not in kinds.VIEWS]
@@ -93,6 +92,13 @@ def full_partition(step: StepGraph, model: CostModel | None, maps: bool) -> Part
     reasons.update((eqn, None) for eqn in moved if eqn in reasons)
     stages = make_stages(step, cycles, level, summed_by(accumulators), absorb=True)
     return Partition(stages, accumulators, moved, reasons)
+
+
+def _leaves_kernel(step: StepGraph, eqn: JaxprEqn, product: Product, model: CostModel) -> bool:
+    """Whether a product or scatter that needs no loop is faster for a whole block of steps."""
+    if _cost.weight_product(step, eqn) and product.rows >= _FEW_ROWS:
+        return product.weight > _CACHED
+    return product.weight >= model.least_weight or eqn in SCATTERS
 
 
 def _is_large(eqn: JaxprEqn) -> bool:
