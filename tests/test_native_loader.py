@@ -60,7 +60,10 @@ def warnings_of_two_products():
 
 FAULTS = {
     "does not load": (lambda path: path.write_text("not a library"), "Install gradkit again"),
-    "gradkit_pack": (functools.partial(build, handlers=["block_product"]), "Install gradkit again"),
+    "gradkit_pack": (
+        functools.partial(build, handlers=["allocate", "block_product"]),
+        "Install gradkit again",
+    ),
     "another version of gradkit": (functools.partial(build, interface=0), "Install gradkit again"),
     "(0, 999) of XLA's FFI": (functools.partial(build, ffi_minor=999), "--no-build-isolation"),
     "(9, 1) of XLA's FFI": (functools.partial(build, ffi_major=9), "--no-build-isolation"),

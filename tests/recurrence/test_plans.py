@@ -74,9 +74,10 @@ def test_the_split_language_model_equals_lax_scan():
 
 def test_a_product_with_a_concatenation_is_cut(plans):
     def run(w, xs):
-        return gk.scan(lambda h, x: (jnp.tanh(jnp.concatenate([x, h], -1) @ w), None), xs[0], xs)[
-            0
-        ].sum()
+        def joined(h, x):
+            return jnp.tanh(jnp.concatenate([x, h], -1) @ w), None
+
+        return gk.scan(joined, xs[0], xs, method="sequential")[0].sum()
 
     jax.jit(jax.grad(run, (0, 1))).lower(jnp.ones((2 * H, H)), jnp.ones((20, B, H)))
     eqns = [eqn for plan in plans for stage in plan.stages for eqn in stage.eqns]

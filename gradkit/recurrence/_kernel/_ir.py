@@ -9,9 +9,9 @@ Every tensor is real: a complex array is a pair of them, or one with a last axis
 import enum
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -43,7 +43,12 @@ class Tensor:
     shape: tuple[int, ...]
     dtype: np.dtype
     role: Role = Role.LOCAL
-    key: Hashable = None
+    key: Any = None
+
+    @property
+    def nbytes(self) -> int:
+        """The size of all its entries."""
+        return math.prod(self.shape) * self.dtype.itemsize
 
     @property
     def is_private(self) -> bool:

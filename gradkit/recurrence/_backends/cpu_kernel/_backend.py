@@ -1,14 +1,14 @@
 """Answer the planner's questions about running a stage as one kernel, and call that kernel."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
+from jax.extend.core import Var
 
 from gradkit._core import Aval
 from gradkit._jaxpr import Atom, aval_of, nbytes, stacked_type, variables
@@ -33,7 +33,7 @@ from gradkit.recurrence._schedule import (
 # More instructions than this would take LLVM too long.
 _MOST_INSTRUCTIONS = 30_000
 # The stacks that pass between a kernel and the products around it should stay in the cache.
-_BLOCK_BYTES, _BLOCK_STEPS = 2**21, 128
+_BLOCK_BYTES, _BLOCK_STEPS = 2**21, 256
 
 
 class CpuKernelBackend:
@@ -61,13 +61,13 @@ class CpuKernelBackend:
         passed = nbytes([*stage.reads, *stage.writes])
         by_role = {role: [t for t in kernel.results if t.role is role] for role in Role}
         packed = [tensor for tensor in kernel.operands if isinstance(tensor.key, Packed)]
-        lanes = f"in {kernel.tiles} tiles of {kernel.rows} lanes" if kernel.tiles else "in one task"
+        lanes = kernel.routines[0].layout.lanes.count
         return Estimate(
             cost=max(task.plain_cost, 1) * relative_time(task, kernel),
-            memory=sum(map(_bytes, (*packed, *by_role[Role.TOTAL]))),
+            memory=sum(tensor.nbytes for tensor in (*packed, *by_role[Role.TOTAL])),
             memory_per_step=sum(map(row_bytes, by_role[Role.PARTIAL])),
             block=min(_BLOCK_BYTES // passed, _BLOCK_STEPS) if passed else task.loop.length,
-            remark=lanes,
+            remark=f"on {lanes} lanes in {kernel.tiles} tiles" if kernel.tiles else "without lanes",
         )
 
     def prepare(self, task: Task, invariant: Invariant) -> Runner:
@@ -75,8 +75,8 @@ class CpuKernelBackend:
         kernel = self._kernel(task)
         key = _jit.register(write_module(kernel, _jit.host(), task.loop.reverse), kernel.tiles)
 
-        def value(key: object) -> Array:
-            return key.of(value(key.weight.key)) if isinstance(key, Packed) else invariant(key)  # type: ignore[arg-type]
+        def value(key: Var | Packed) -> Array:
+            return key.of(value(key.weight.key)) if isinstance(key, Packed) else invariant(key)
 
         weights = {t: value(t.key) for t in kernel.operands if t.role is Role.INVARIANT}
         return partial(_run, task, kernel, key, weights)
@@ -114,17 +114,17 @@ def _tune(task: Task) -> Kernel:
     return kernel
 
 
-def _bytes(tensor: Tensor) -> int:
-    return math.prod(tensor.shape) * tensor.dtype.itemsize
-
-
 def _run(
     task: Task, kernel: Kernel, key: str, weights: dict[Tensor, Array], block: Block
 ) -> Results:
     step, stage, size = task.step, task.stage, block.size
-    given = {Role.X: block.xs, Role.READ: block.reads, Role.FIRST: dict(enumerate(block.carry))}
+    given: dict[Role, Mapping[Any, Array]] = {
+        Role.X: block.xs,
+        Role.READ: block.reads,
+        Role.FIRST: dict(enumerate(block.carry)),
+    }
     args = [jnp.stack([jnp.int32(block.start), jnp.int32(size)])]
-    args += [weights[t] if t in weights else given[t.role][t.key] for t in kernel.operands]  # type: ignore[index]
+    args += [weights[t] if t in weights else given[t.role][t.key] for t in kernel.operands]
     types = {
         Role.LAST: [aval_of(step.carry[index]) for index in stage.carry],
         Role.Y: list(map(jax.typeof, block.ys)),
@@ -133,18 +133,16 @@ def _run(
 
     def result_type(tensor: Tensor) -> Aval:
         if tensor.role in types:
-            return types[tensor.role][tensor.key]  # type: ignore[call-overload]
+            return types[tensor.role][tensor.key]
         rows = size if tensor.role is Role.PARTIAL else 1
-        return jax.typeof(
-            np.broadcast_to(tensor.dtype.type(0), (rows, tensor.shape[0], padded_row(tensor)))
-        )
+        return jax.core.ShapedArray((rows, tensor.shape[0], padded_row(tensor)), tensor.dtype)
 
     aliases = {}
     for number, tensor in enumerate(kernel.results):
         # A kernel that writes every row needs no array to write into.
         if tensor.role is Role.Y and size < task.loop.length:
             aliases[len(args)] = number
-            args.append(block.ys[tensor.key])  # type: ignore[call-overload]
+            args.append(block.ys[tensor.key])
     threads = repays_threads(kernel, size)
     values = call_native(
         "run_kernel",

@@ -5,7 +5,6 @@ holds the position of the block's first row and its number of steps. The tasks a
 order, and then the serial program.
 """
 
-import math
 from typing import NamedTuple
 
 from gradkit.recurrence._backends.cpu_kernel._addresses import Addresses
@@ -116,4 +115,4 @@ def row_bytes(tensor: Tensor) -> int:
     """The distance from one step's row of a tensor to the next. It is 0 if there are no rows."""
     if tensor.role is Role.PARTIAL:
         return tensor.shape[0] * padded_row(tensor) * tensor.dtype.itemsize
-    return (tensor.role in ROWS) * math.prod(tensor.shape) * tensor.dtype.itemsize
+    return (tensor.role in ROWS) * tensor.nbytes

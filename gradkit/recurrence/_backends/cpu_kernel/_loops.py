@@ -92,6 +92,14 @@ class Loops:
         moves += 2 * sum(line.combine is not None for line in self.lines)
         return moves + sum(time for time, _ in own), 2 * moves + sum(size for _, size in own)
 
+    @property
+    def size(self) -> int:
+        """Roughly the number of instructions that are written for it."""
+        if self.is_product:
+            return min(3 * self.iterations, 300)
+        has_tail = self.extents[-1] > self.width and self.extents[-1] % self.width
+        return self.body[1] * (2 if has_tail else 1)
+
     @cached_property
     def cost(self) -> float:
         """The time of the whole nest."""

@@ -17,7 +17,8 @@ def scratch_offsets(
     nests = [loops for part in parts for loops in part]
     spans: dict[Tensor, range] = {}
     for number, loops in enumerate(nests):
-        for tensor in (place.tensor for place in loops.places if place.tensor.is_private):
+        shifts = [shift for place in loops.places for shift, _ in place.shifts]
+        for tensor in (*shifts, *(x.tensor for x in loops.places if x.tensor.is_private)):
             spans[tensor] = range(spans[tensor].start if tensor in spans else number, number + 1)
     offsets, taken = {}, list[tuple[int, int, range]]()
     for tensor, span in spans.items():

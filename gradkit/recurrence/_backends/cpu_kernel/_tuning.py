@@ -85,10 +85,7 @@ class Routine:
     def size(self) -> int:
         """Roughly its number of instructions."""
         nests = (loops for part in self.parts for loops in part)
-        return sum(
-            x.body[1] * (1 + (x.extents[-1] > x.width and x.extents[-1] % x.width > 0))
-            for x in nests
-        )
+        return sum(loops.size for loops in nests)
 
 
 @dataclass(frozen=True)
@@ -178,8 +175,8 @@ def _tile_rows(tiling: Tiling, lanes_last: bool, machine: Machine) -> int:
     contiguous = any(axis == len(t.shape) - 1 > 0 for t, axis in lanes.axes.items())
     narrow = all(math.prod(tensor.shape) < 4 * lanes.count for tensor in lanes.axes)
     unit = CACHE_LINE // 4 if lanes_last or contiguous or narrow else 1
-    largest = max(math.prod(t.shape) * t.dtype.itemsize for t in lanes.axes) // lanes.count
-    state = sum(math.prod(t.shape) * t.dtype.itemsize for t in lanes.axes if t.role is Role.STATE)
+    largest = max(t.nbytes for t in lanes.axes) // lanes.count
+    state = sum(t.nbytes for t in lanes.axes if t.role is Role.STATE)
     fitting = _CACHE // (state // lanes.count + 2 * largest)
     rows = min(-(-lanes.count // _ENOUGH_TILES), fitting)
     if weights := _shared_bytes(tiling.program, lanes):
@@ -192,4 +189,4 @@ def _shared_bytes(program: Program, lanes: Lanes) -> int:
     """The size of the arrays without lanes that the lanes' products read or write."""
     products = (s for s in program.step if s.is_product and lanes.loop_of(s) is not None)
     tensors = {x.tensor for s in products for x in (s.out, *s.reads())} - lanes.axes.keys()
-    return sum(math.prod(tensor.shape) * tensor.dtype.itemsize for tensor in tensors)
+    return sum(tensor.nbytes for tensor in tensors)
