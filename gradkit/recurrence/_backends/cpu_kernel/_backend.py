@@ -11,7 +11,7 @@ from jax import Array
 from jax.extend.core import Var
 
 from gradkit._core import Aval
-from gradkit._jaxpr import Atom, aval_of, nbytes, stacked_type, variables
+from gradkit._jaxpr import Atom, aval_of, nbytes, nested, stacked_type, variables
 from gradkit.recurrence._backends._calls import call_native
 from gradkit.recurrence._backends.cpu_kernel import _jit
 from gradkit.recurrence._backends.cpu_kernel._function import row_bytes, write_module
@@ -30,8 +30,9 @@ from gradkit.recurrence._schedule import (
     Task,
 )
 
-# More instructions than this would take LLVM too long.
-_MOST_INSTRUCTIONS = 30_000
+# LLVM takes up to a second for 10,000 instructions. A kernel may have about that many, and more as
+# XLA's own time to compile the step grows.
+_INSTRUCTIONS, _PER_EQUATION, _MOST_INSTRUCTIONS = 12_000, 40, 40_000
 # The stacks that pass between a kernel and the products around it should stay in the cache.
 _BLOCK_BYTES, _BLOCK_STEPS = 2**21, 256
 
@@ -108,10 +109,9 @@ def _tune(task: Task) -> Kernel:
     program = stage_program(stage.eqns, carry, inputs, outputs)
     if reason := _jit.obstacle():
         raise UnsupportedError(reason)
-    kernel = tune(program, _jit.host())
-    if sum(routine.size for routine in kernel.routines) > _MOST_INSTRUCTIONS:
-        raise UnsupportedError("its code would take too long to compile")
-    return kernel
+    count = sum(1 for _ in nested(stage.eqns))
+    most = min(_INSTRUCTIONS + _PER_EQUATION * count, _MOST_INSTRUCTIONS)
+    return tune(program, _jit.host(), most)
 
 
 def _run(

@@ -19,7 +19,16 @@ from gradkit.recurrence._backends.cpu_kernel._layout import (
 )
 from gradkit.recurrence._backends.cpu_kernel._loops import Loops, Machine, loaded_tensors, loops_for
 from gradkit.recurrence._backends.cpu_kernel._packing import with_weights_packed
-from gradkit.recurrence._kernel import Lanes, Program, Role, Tensor, Tiling, fuse, tilings
+from gradkit.recurrence._kernel import (
+    Lanes,
+    Program,
+    Role,
+    Tensor,
+    Tiling,
+    UnsupportedError,
+    fuse,
+    tilings,
+)
 
 # The number of threads that the choices are made for.
 _THREADS = 4
@@ -121,9 +130,16 @@ class Kernel:
         return max(tiles, default=0) * -(-self.tiles // threads) + serial + sum(parts)
 
 
-def tune(program: Program, machine: Machine) -> Kernel:
-    """The cheapest kernel for a program."""
-    return min(_candidates(program, machine), key=lambda kernel: kernel.cost(_THREADS))
+def tune(program: Program, machine: Machine, most_instructions: int) -> Kernel:
+    """The cheapest kernel for a program, among those that are short enough."""
+    kernels = [
+        kernel
+        for kernel in _candidates(program, machine)
+        if sum(routine.size for routine in kernel.routines) <= most_instructions
+    ]
+    if not kernels:
+        raise UnsupportedError("its code would take too long to compile")
+    return min(kernels, key=lambda kernel: kernel.cost(_THREADS))
 
 
 def _candidates(program: Program, machine: Machine) -> Iterator[Kernel]:
