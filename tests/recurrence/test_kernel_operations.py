@@ -51,13 +51,13 @@ def assert_alike(got, want, **tolerance):
 
 FUNCTIONS = {
     name: getattr(np, name.replace("a", "arc", 1) if name[0] == "a" else name)
-    for name in "exp expm1 log log1p sqrt sin cos tan tanh sinh cosh atan asinh atanh".split()
+    for name in "exp exp2 expm1 log log1p sqrt sin cos tan tanh sinh cosh atan asinh atanh".split()
 } | {
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "logistic": lambda x: 1 / (1 + np.exp(-x)),
     "erf": lambda x: scipy.special.erf(x.astype(float)),
 }
-OTHERS = "acos acosh asin cbrt erfc exp2 abs sign ceil floor round is_finite neg square".split()
+OTHERS = "acos acosh asin cbrt erfc abs sign ceil floor round is_finite neg square".split()
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -81,7 +81,7 @@ def test_functions_are_within_four_ulp(dtype, mapped):
 def test_functions_of_special_values_are_as_in_xla(dtype, mapped):
     def unary(x):
         nearest_even = lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN)
-        powers = [x**n for n in (0, 3, -2)]
+        powers = [x**n for n in (0, 3, -2)], jnp.log2(x)
         return {name: getattr(lax, name)(x) for name in (*FUNCTIONS, *OTHERS)}, nearest_even, powers
 
     def binary(x, y):
@@ -140,10 +140,10 @@ def test_casts_and_booleans_are_as_in_xla(mapped):
 def test_complex_numbers_are_as_in_xla(dtype, mapped):
     def fn(x, y):
         own = [x + y, x - y, x * y, x / y, x == y, x != y, jnp.where(x.real > 0, x, y)]
-        return own, -x, x.conj(), jnp.abs(x), jnp.exp(x), x.imag, x.astype("complex64")
+        return own, -x, x.conj(), x.imag, x.astype("complex64")
 
     def sums(x, y):
-        return x.sum(0), x @ y.T, x**3, x**-1, jnp.cumsum(x, 1), x.real * y
+        return x.sum(0), x @ y.T, x**3, x**-1, jnp.cumsum(x, 1), x.real * y, jnp.abs(x), jnp.exp(x)
 
     parts = [0, 0.5, -2, np.inf, -np.inf, np.nan]
     values = [complex(a, b) for a, b in itertools.product(parts, parts)]
@@ -156,6 +156,11 @@ def test_complex_numbers_are_as_in_xla(dtype, mapped):
                 for out in (mapped(f, *args), jax.jit(f)(*args))
             )
             assert_alike(got, want, rtol=2e-6, atol=50 * np.finfo(dtype).eps)
+        # Only newer versions of XLA follow C where one part is infinite and the other is NaN.
+        got = mapped(lambda z: (jnp.abs(z), jnp.exp(z).real, jnp.exp(z).imag), pairs[1])
+        with np.errstate(invalid="ignore"):
+            want = np.abs(pairs[1]), np.exp(pairs[1]).real, np.exp(pairs[1]).imag
+        assert_alike(got, want, rtol=1e-6)
 
 
 def test_reductions_and_sorts_place_nan_as_xla_does(mapped):

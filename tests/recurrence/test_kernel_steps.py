@@ -129,15 +129,17 @@ def test_no_index_leaves_its_buffer(seed, kernels, monkeypatch):
 def test_long_loops_run_in_blocks_and_on_threads(kernels, plans):
     """Products leave the loop here, and neither the tiles nor the blocks divide it evenly."""
     rng = np.random.default_rng(0)
-    w, xs = (jnp.asarray(rng.normal(size=s), "f") for s in [(2, 50, 50), (263, 27, 50)])
+    w, xs = (jnp.asarray(rng.normal(size=s), "f") for s in [(2, 70, 70), (601, 27, 70)])
 
     def loss(scan, w, xs):
         def step(h, x):
             h = jnp.tanh((x @ w[0] + h @ w[1]) / 10)
             return h, (h, (h**2).mean())
 
-        return score(scan(step, xs[0], xs, reverse=True)) + 1e3
+        hs, sizes = scan(step, xs[0], xs, reverse=True)[1]
+        return ((hs - xs) ** 2).mean() + jnp.sin(sizes).mean()
 
     got, want = (jax.jit(jax.value_and_grad(partial(loss, s), (0, 1))) for s in (KERNEL, lax.scan))
-    assert_close(got(w, xs), want(w, xs))
+    for a, b in zip(*(jax.tree.leaves(f(w, xs)) for f in (got, want)), strict=True):
+        np.testing.assert_allclose(a, b, rtol=0, atol=1e-4 * np.abs(b).max())
     assert all(len(xs) % plan.block for plan in plans) and len(kernels) == 4

@@ -63,6 +63,8 @@ NEG = _kind("neg")
 ABS = _kind("abs")
 SQUARE = _kind("square")
 ONE_MINUS_SQUARE = _kind("one_minus_square")
+POLYNOMIAL = _kind("polynomial")
+MULTIPLY_ADD = _kind("fmuladd")
 ROUND = _kind("round")
 COMPLEX = _kind("complex")
 CONJ = _kind("conj")
@@ -80,7 +82,7 @@ COMPARISONS = EQUAL | UNEQUAL | _kind("ge gt is_finite le lt")
 # Elementwise, without parameters, and named as the function of `jax.lax` that binds each.
 SCALAR_OPERATIONS = _kind(
     "abs acos acosh and asin asinh atan atan2 atanh cbrt ceil cos cosh erf erfc exp exp2 expm1"
-    " floor log log1p logistic max min neg not or pow rem rsqrt shift_left"
+    " floor log log1p log2 logistic max min neg not or pow rem rsqrt shift_left"
     " shift_right_arithmetic shift_right_logical sign sin sinh sqrt tan tanh xor"
 )
 ARITHMETIC = _kind(

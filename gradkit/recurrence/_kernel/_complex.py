@@ -63,7 +63,8 @@ def _divide(eqn: JaxprEqn, x: Array, y: Array) -> Array:
 def _modulus(eqn: JaxprEqn, x: Array) -> Array:
     large, small = (pick(abs(x.real), abs(x.imag)) for pick in (lax.max, lax.min))
     size = large * jnp.sqrt(1 + (small / large) ** 2)
-    return jnp.where(jnp.isnan(size), small, size)  # 0 / 0 and inf / inf
+    infinite = jnp.isinf(x.real) | jnp.isinf(x.imag)  # which wins over a NaN, as in C's hypot
+    return jnp.where(infinite, jnp.inf, jnp.where(large == 0, 0, size))
 
 
 def _exp(eqn: JaxprEqn, x: Array) -> Array:
@@ -72,7 +73,10 @@ def _exp(eqn: JaxprEqn, x: Array) -> Array:
         jnp.where(size == jnp.inf, root * wave(x.imag) * root, size * wave(x.imag))
         for wave in (jnp.cos, jnp.sin)
     )
-    return lax.complex(real, jnp.where(x.imag == 0, 0, imag))
+    # As in C, an infinite real part decides the size, whatever the angle is.
+    lost = jnp.isinf(x.real) & ~jnp.isfinite(x.imag)
+    flat = (x.imag == 0) | (lost & (size == 0))
+    return lax.complex(jnp.where(lost, size, real), jnp.where(flat, 0, imag))
 
 
 RULES: dict[kinds.Kind, Callable[..., Array]] = {

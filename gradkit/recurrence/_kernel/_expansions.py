@@ -81,6 +81,12 @@ _RULES: dict[kinds.Kind, Callable[..., Array]] = {
     kinds.INTEGER_POW: _integer_pow,
     kinds.SQUARE: lambda eqn, x: x * x,
     kinds.ONE_MINUS_SQUARE: lambda eqn, x: (1 + x) * (1 - x),
+    kinds.MULTIPLY_ADD: lambda eqn, x, y, z: x * y + z,
+    kinds.POLYNOMIAL: lambda eqn, x, *terms: reduce(
+        lambda total, term: total * x + term,
+        terms[-2::-1],
+        jnp.broadcast_to(terms[-1], aval_of(eqn.outvars[0]).shape),
+    ),
     kinds.RUNNING_TOTALS: _cumulative,
     kinds.TILE: lambda eqn, x: reduce(
         lambda x, pair: lax.concatenate([x] * pair[1], pair[0]), enumerate(eqn.params["reps"]), x

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
 from gradkit._core import Aval
@@ -163,7 +164,7 @@ class Lowerer:
         """The result of an equation on real numbers, if it is one statement."""
         tape, aval = self._tape, aval_of(eqn.outvars[0])
         dtype = plane_dtype(aval)
-        if eqn.params.get("accuracy") is not None:
+        if isinstance(eqn.params.get("accuracy"), lax.Tolerance):
             raise UnsupportedError(f"its {name_of(eqn)} asks for a set accuracy")
         if eqn in kinds.CAST:
             return self._cast(args[0], dtype)

@@ -81,25 +81,35 @@ def _power_of_two(exponent: Vector, dtype: np.dtype) -> Vector:
     return ((exponent + (info.maxexp - 1)) << info.nmant).view(dtype)
 
 
+def _short_expm1(r: Vector) -> Vector:
+    """exp(r) - 1, for |r| <= log(2) / 2."""
+    series = _polynomial(r, [1 / math.factorial(n) for n in range(2, _by_type(r, 8, 14))])
+    return (r * r).fma(series, r)
+
+
 def _reduced_expm1(x: Vector) -> tuple[Vector, Vector]:
     """(q, k) with exp(x) = (1 + q) 2^k."""
     multiple, k = _nearest(x, 1 / float(_LN2))
-    r = _less_multiple(x, multiple, _LN2_PIECES[x.dtype])
-    series = _polynomial(r, [1 / math.factorial(n) for n in range(2, _by_type(x, 8, 14))])
-    return (r * r).fma(series, r), k
+    return _short_expm1(_less_multiple(x, multiple, _LN2_PIECES[x.dtype])), k
+
+
+def _scaled(q: Vector, k: Vector) -> Vector:
+    """(1 + q) 2^k. The power is applied in halves, so that it overflows only if the result does."""
+    half = k >> 1
+    first = _power_of_two(half, q.dtype)
+    return q.fma(first, first) * _power_of_two(k - half, q.dtype)
 
 
 def exp(x: Vector) -> Vector:
-    """The power of two is applied in two halves, so that it overflows only if the result does."""
-    q, k = _reduced_expm1(_clipped(x, _by_type(x, -104, -746), _by_type(x, 89, 710)))
-    half = k >> 1
-    first = _power_of_two(half, x.dtype)
-    return q.fma(first, first) * _power_of_two(k - half, x.dtype)
+    """e^x."""
+    return _scaled(*_reduced_expm1(_clipped(x, _by_type(x, -104, -746), _by_type(x, 89, 710))))
 
 
 def exp2(x: Vector) -> Vector:
-    """As JAX computes it."""
-    return exp(x * float(_LN2))
+    """2^x."""
+    x = _clipped(x, _by_type(x, -150, -1076), _by_type(x, 129, 1025))
+    multiple, k = _nearest(x, 1)
+    return _scaled(_short_expm1((x - multiple) * float(_LN2)), k)
 
 
 def expm1(x: Vector) -> Vector:

@@ -131,6 +131,7 @@ _VECTORISED = (
     "asinh atan atan2 atanh cos cosh erf exp exp2 expm1 log log1p logistic pow rsqrt sin sinh sqrt"
     " tan tanh"
 )
+_LANE_BY_LANE = "acos acosh asin cbrt erfc log2"
 OPERATIONS: dict[str, Callable[..., Vector]] = {
     "copy": lambda x: x,
     "select": select,
@@ -154,5 +155,5 @@ OPERATIONS: dict[str, Callable[..., Vector]] = {
     **{f.__name__: f for f in (shift_left, shift_right_logical, shift_right_arithmetic, is_finite)},
     **{name: operator.methodcaller("call", name) for name in ("ceil", "floor", "rint", "round")},
     **{name: getattr(_math, name) for name in _VECTORISED.split()},
-    **{n: operator.methodcaller("call_libm", n) for n in ("acos", "acosh", "asin", "cbrt", "erfc")},
+    **{n: operator.methodcaller("call_libm", n) for n in _LANE_BY_LANE.split()},
 }
