@@ -56,7 +56,8 @@ def with_weight_rule(rule):
 def quantised(dtype, top):
     def rule(x, d):
         s, t = jnp.abs(x).max() / top, jnp.abs(d).max() / top
-        return outer(x / s, d / t, dtype) * (s * t)
+        # Without the margin, the last bit of a quotient would decide between 126 and 127.
+        return outer(x / s * 0.999, d / t * 0.999, dtype) * (s * t)
 
     return with_weight_rule(rule)
 

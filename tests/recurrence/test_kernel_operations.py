@@ -220,3 +220,15 @@ def test_small_linear_algebra_is_as_in_lapack(size, mapped):
     a, b = RNG.normal(size=(2, 19, size, size))
     with x64():
         assert_alike(mapped(fn, a, b), jax.jit(fn)(a, b), rtol=1e-9, atol=1e-12)
+
+
+def test_constants_are_joined_only_where_xla_joins_them_and_division_is_exact(mapped):
+    def fn(x, box):
+        looped = [lax.fori_loop(0, 30, lambda _, y, c=c: y * c, x) for c in (20.0, 0.01)]
+        rounded = lax.optimization_barrier(x + 12582912.0) - 12582912.0
+        chosen = lax.cond(box[0] > 0, lambda y: y * 1e20, lambda y: y, x * 1e20)
+        quotients = [(x / y, x - y) for y in box]
+        return looped, rounded, chosen, quotients, jnp.floor(x / 41), x + 1e4 + 0.01
+
+    args = np.array([0, 1e-30, 1e-10, 0.6, 3.2, 41, 1e30, 1e38], "f"), np.array([41, 1e38], "f")
+    assert_alike(mapped(fn, *args), jax.jit(fn)(*args), rtol=1e-7)

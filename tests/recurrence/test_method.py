@@ -182,3 +182,27 @@ def test_a_simulation_stores_little_more_than_its_carry():
         return gk.scan(relax, h, length=1000)[0].sum()
 
     assert temp_bytes(jax.grad(final, (0, 1)), W, XS) < 1.2 * 1000 * XS.nbytes
+
+
+GUARDS = {
+    "square": lambda t: t * t < 1,
+    "cast": lambda t: (1 - jnp.abs(t)).astype(bool),
+    "finite": lambda t: jnp.isfinite(jnp.arctanh(t)),
+}
+
+
+@pytest.mark.parametrize("guard", GUARDS.values(), ids=GUARDS)
+def test_a_guard_holds_when_the_two_passes_round_differently(guard, plans):
+    """XLA's tanh reaches 1 at 8, and a kernel's at 9. XLA runs the backward pass here."""
+    indices = np.arange(10 * H).reshape(10, H) % H
+
+    def total(xs):
+        def guarded(h, x):
+            t = jnp.tanh(x + 1e-4 * h * x)
+            return jnp.sin(h[indices]).mean(0) + jnp.arctanh(jnp.where(guard(t), t, 0)), None
+
+        return gk.scan(guarded, xs[0], xs, method="kernel")[0].sum()
+
+    got = jax.jit(jax.grad(total))(jnp.linspace(7.5, 9.5, T * H).reshape(H, T).T)
+    assert [plan.choices[0].backend.name for plan in plans] == ["kernel"]
+    assert np.isfinite(got).all() and np.asarray(got).any()

@@ -27,7 +27,7 @@ from gradkit._jaxpr import (
     variables,
 )
 from gradkit.recurrence._kernel._expansions import expansion
-from gradkit.recurrence._kernel._ir import Constant, Index, Iota, UnsupportedError, loops_of
+from gradkit.recurrence._kernel._ir import Constant, Index, Iota, UnsupportedError
 from gradkit.recurrence._kernel._moves import move_for, selected, stacked
 from gradkit.recurrence._kernel._tape import Tape, View
 
@@ -117,7 +117,8 @@ class Lowerer:
         jaxpr = program.jaxpr
         consts = map(_constant, program.consts, jaxpr.constvars)
         env = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
-        self.run(jaxpr.eqns, env)
+        # XLA joins no constants across a branch or the iterations of a loop.
+        Lowerer(self._tape).run(jaxpr.eqns, env)
         return self.read(env, jaxpr.outvars)
 
     def _equation(self, eqn: JaxprEqn, args: list[Planes]) -> list[Planes]:
@@ -193,29 +194,27 @@ class Lowerer:
         return None
 
     def _arithmetic(self, op: str, x: View, y: View) -> View:
-        """An operation, simplified as XLA simplifies it, so that it rounds and overflows alike.
+        """An operation, with constants c and d treated as XLA treats them, so that it rounds alike.
 
-        x / y becomes x * (1 / y) if y is broadcast or constant. With constants c and d, (x * c) * d
-        becomes x * (c * d), and likewise for sums.
+        x / c becomes x * (1 / c). (x * c) * d becomes x * (c * d), and likewise for sums.
         """
-        shape = np.broadcast_shapes(x.shape, y.shape)
         if op in ("add", "mul") and isinstance(x.source, Constant):
             x, y = y, x
-        if x.dtype.kind != "f" or x.shape != shape:
-            return self._tape.map(op, x, y)
-        if not isinstance(y.source, Constant):
-            if op == "div" and len(loops_of(y.source)) < sum(size > 1 for size in shape):
-                op, y = "mul", self._tape.map(op, View.full(1, y.dtype), y)
+        whole = x.shape == np.broadcast_shapes(x.shape, y.shape)
+        if not (x.dtype.kind == "f" and isinstance(y.source, Constant) and whole):
             return self._tape.map(op, x, y)
         number = x.dtype.type(y.source.value)
         with np.errstate(all="ignore"):
-            inverses = {"sub": ("add", -number), "div": ("mul", 1 / number)}
-            op, number = inverses.get(op, (op, number))
-            if (op, x) in self._with_constant:
-                x, earlier = self._with_constant[op, x]
-                number = number + earlier if op == "add" else number * earlier
+            if op == "sub":
+                op, number = "add", -number
+            elif op == "div" and _is_normal(1 / number):
+                op, number = "mul", 1 / number
+            if earlier := self._with_constant.get((op, x)):
+                joined = number + earlier[1] if op == "add" else number * earlier[1]
+                x, number = (earlier[0], joined) if _is_normal(joined) else (x, number)
         result = self._tape.map(op, x, View.full(number, x.dtype))
-        self._with_constant[op, result] = x, number
+        if op != "div":
+            self._with_constant[op, result] = x, number
         return result
 
     def _cast(self, value: View, dtype: np.dtype) -> View:
@@ -269,6 +268,10 @@ class Lowerer:
             for steps in zip(*rows[::direction], strict=True)
         ]
         return [*carry, *ys]
+
+
+def _is_normal(number: np.floating) -> bool:
+    return bool(np.finfo(number.dtype).tiny <= abs(number) < np.inf)
 
 
 def _axes(value: View) -> range:

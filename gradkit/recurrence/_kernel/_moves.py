@@ -47,7 +47,8 @@ def _along(axis: int, start: int, rank: int) -> list[int]:
 
 
 def _identity(tape: Tape, eqn: JaxprEqn, args: list[View]) -> list[View]:
-    return args[: len(eqn.outvars)]
+    # A copy keeps constants on the two sides of a barrier from being joined.
+    return list(map(tape.copy, args)) if eqn in kinds.BARRIER else args
 
 
 def _broadcast(tape: Tape, eqn: JaxprEqn, args: list[View]) -> list[View]:

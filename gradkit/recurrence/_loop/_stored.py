@@ -11,6 +11,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 from jax.extend.core import Var
 
+from gradkit._core import is_inexact
 from gradkit._jaxpr import Atom, Scope, aval_of, kinds, variables
 from gradkit.recurrence._loop._scaled import scaled_p
 from gradkit.recurrence._schedule import StepGraph, can_recompute, holds_state, is_array
@@ -20,6 +21,8 @@ _OVERHEAD = 16
 # A symbolic dimension counts as this long.
 _UNKNOWN_SIZE = 64
 _UNCUTTABLE = 2**30
+_SUMS = kinds.PRODUCTS | kinds.REDUCE_SUM
+_UNROUNDED = kinds.ABS | kinds.DATA_MOVEMENT | kinds.MAX_MIN | kinds.NEG
 
 
 def choose_stored(
@@ -30,7 +33,7 @@ def choose_stored(
     With `exponentials`, these count as cheap too.
     """
     wanted = [var for var in variables(residuals) if step.varies(var)]
-    fixed = {*exact, *_compared(step)}
+    fixed = {*exact, *_tested(step, residuals)}
     # For each value that can be computed again, those that it needs. A row of xs is read again.
     needs: dict[Var, list[Var]] = {var: [] for var in step.xs}
     steady: set[Var] = set()  # weights that vary only in how their gradient is scaled
@@ -51,18 +54,23 @@ def choose_stored(
     return [var for var in (*step.carry, *made) if var in chosen]
 
 
-def _compared(step: StepGraph) -> set[Var]:
-    """The values that a comparison tests.
+def _tested(step: StepGraph, residuals: Sequence[Atom]) -> set[Var]:
+    """The rounded values that lead to a flag or an integer which the backward loop depends on.
 
-    Computed again, one might round to the other side of a guard such as `where(x != 0, 1 / x, 0)`.
+    XLA and a kernel round differently, and XLA may do so from one place to the next. Computed
+    again, such a value could land on the other side of a guard such as `where(x * x < 1, x, 0)`.
     """
-    tested = (atom for eqn in step.eqns if eqn in kinds.COMPARISONS for atom in eqn.invars)
-    found = variables(tested)
-    for var in found:
-        if (eqn := step.producer(var)) is not None and eqn in kinds.ABS | kinds.NEG | kinds.VIEWS:
-            found += variables(eqn.invars)
-    exactly = kinds.ABS | kinds.NEG | kinds.SELECT | kinds.SLICE | kinds.SPLIT | kinds.VIEWS
-    return {var for var in found if step.producer(var) not in exactly}
+    found: set[Var] = set()
+    for eqn in reversed(step.needed(residuals)):
+        decides = not all(map(_is_float, eqn.outvars))
+        # A guard on a sum says nothing about any one of its terms.
+        if decides or not (found.isdisjoint(eqn.outvars) or eqn in _SUMS):
+            found.update(var for var in step.varying_inputs(eqn) if _is_float(var))
+    return {var for var in found if step.producer(var) not in _UNROUNDED}
+
+
+def _is_float(var: Var) -> bool:
+    return is_array(var) and is_inexact(var.aval)
 
 
 def _minimum_cut(
