@@ -167,37 +167,20 @@ struct BlockProduct {
   }
 };
 
-// Some consecutive rows of a matrix.
-struct Window {
-  const float* data;
-  int64_t shape[2];
-  bool fits;
-
-  Window(Input whole, int64_t first, int64_t rows)
-      : data(whole.typed_data() + first * whole.dimensions()[1]),
-        shape{rows, whole.dimensions()[1]},
-        fits(first >= 0 && rows >= 0 && first + rows <= whole.dimensions()[0]) {}
-};
-
-// out = start + left @ right. `start` is empty, or is the same memory as `out`. `windows` holds the
-// first row and the number of rows to use of `all_left`, and then of `all_right`.
-ffi::Error MultiplyBlock(ffi::ThreadPool pool, Input all_left, Input all_right, Input start,
-                         ffi::BufferR1<ffi::S32> windows, Output out, bool left_transposed,
-                         bool right_transposed) {
-  if (windows.element_count() != 4) return Mismatch();
-  const int32_t* limits = windows.typed_data();
-  const Window left(all_left, limits[0], limits[1]), right(all_right, limits[2], limits[3]);
-  const int64_t rows = left.shape[left_transposed], depth = left.shape[!left_transposed];
-  const int64_t columns = right.shape[!right_transposed];
+// out = start + left @ right. `start` is empty, or is the same memory as `out`.
+ffi::Error MultiplyBlock(ffi::ThreadPool pool, Input left, Input right, Input start, Output out,
+                         bool left_transposed, bool right_transposed) {
+  const int64_t rows = left.dimensions()[left_transposed];
+  const int64_t depth = left.dimensions()[!left_transposed];
+  const int64_t columns = right.dimensions()[!right_transposed];
   const bool add = start.element_count() > 0;
-  if (!left.fits || !right.fits || right.shape[right_transposed] != depth || depth == 0 ||
-      out->dimensions()[0] != rows || out->dimensions()[1] != columns ||
-      (add && start.typed_data() != out->typed_data())) {
+  if (right.dimensions()[right_transposed] != depth || depth == 0 || out->dimensions()[0] != rows ||
+      out->dimensions()[1] != columns || (add && start.typed_data() != out->typed_data())) {
     return Mismatch();
   }
   if (rows == 0 || columns == 0) return ffi::Error::Success();
-  const Matrix a{left.data, left.shape[1], left_transposed};
-  const Matrix b{right.data, right.shape[1], right_transposed};
+  const Matrix a{left.typed_data(), left.dimensions()[1], left_transposed};
+  const Matrix b{right.typed_data(), right.dimensions()[1], right_transposed};
   // Cutting the rows repeats the packing, so do that only to give each thread a few tasks.
   const int64_t threads = std::max<int64_t>(1, pool.num_threads());
   int64_t across = CeilDiv(columns, BlockProduct::kColumns);
@@ -232,8 +215,8 @@ GRADKIT_EXPORT XLA_FFI_Error* gradkit_thin_product(XLA_FFI_CallFrame* frame) {
 
 GRADKIT_EXPORT XLA_FFI_Error* gradkit_block_product(XLA_FFI_CallFrame* frame) {
   static auto* handler = ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Input>().Arg<Input>()
-      .Arg<Input>().Arg<ffi::BufferR1<ffi::S32>>().Ret<Input>().Attr<bool>("left_turned")
-      .Attr<bool>("right_turned").To(MultiplyBlock).release();
+      .Arg<Input>().Ret<Input>().Attr<bool>("left_turned").Attr<bool>("right_turned")
+      .To(MultiplyBlock).release();
   return handler->Call(frame);
 }
 

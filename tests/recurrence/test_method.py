@@ -11,7 +11,7 @@ from jax import lax
 
 import gradkit as gk
 from gradkit.recurrence import explain
-from tests.helpers import assert_close, normal, score, temp_bytes
+from tests.helpers import assert_close, default_jit, normal, score, temp_bytes
 
 pytestmark = [pytest.mark.needs_kernels, pytest.mark.rank_promotion]
 RNG = np.random.default_rng(0)
@@ -191,18 +191,19 @@ GUARDS = {
 }
 
 
+@pytest.mark.default_xla
 @pytest.mark.parametrize("guard", GUARDS.values(), ids=GUARDS)
 def test_a_guard_holds_when_the_two_passes_round_differently(guard, plans):
     """XLA's tanh reaches 1 at 8, and a kernel's at 9. XLA runs the backward pass here."""
     indices = np.arange(10 * H).reshape(10, H) % H
 
-    def total(xs):
+    def total(w):
         def guarded(h, x):
-            t = jnp.tanh(x + 1e-4 * h * x)
-            return jnp.sin(h[indices]).mean(0) + jnp.arctanh(jnp.where(guard(t), t, 0)), None
+            t = jnp.tanh(8 * (h * w - x))
+            return (h[indices].mean(0) / 3 + jnp.arctanh(jnp.where(guard(t), t, 0)) / 999,) * 2
 
-        return gk.scan(guarded, xs[0], xs, method="kernel")[0].sum()
+        return gk.scan(guarded, 0 * W, XS.reshape(-1, H), method="kernel")[1].sum()
 
-    got = jax.jit(jax.grad(total))(jnp.linspace(7.5, 9.5, T * H).reshape(H, T).T)
+    got = default_jit(jax.grad(total))(1.0)
     assert [plan.choices[0].backend.name for plan in plans] == ["kernel"]
     assert np.isfinite(got).all() and np.asarray(got).any()

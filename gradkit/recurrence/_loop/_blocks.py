@@ -6,7 +6,6 @@ the block's steps, at the point where a stage, an output or an accumulator first
 """
 
 from collections.abc import Sequence
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +16,7 @@ from gradkit._core import Leaves
 from gradkit._jaxpr import Atom, bind
 from gradkit.recurrence._backends import BlockProducts, blank_stacks
 from gradkit.recurrence._loop._block_sums import BlockSum
-from gradkit.recurrence._schedule import Block, Invariant, Plan, put_rows
+from gradkit.recurrence._schedule import Block, Invariant, Plan, put_rows, take_rows
 
 # The carry, and the ys of all steps, filled in as far as the loop has come.
 State = tuple[Leaves, Leaves]
@@ -46,7 +45,7 @@ class _Blocks:
     """Runs blocks of steps on one set of weights and xs."""
 
     def __init__(self, plan: Plan, consts: Leaves, xs: Leaves) -> None:
-        self._plan, self._step = plan, plan.step
+        self._plan, self._step, self._products = plan, plan.step, BlockProducts(plan.target)
         self._xs = dict(zip(plan.step.xs, xs, strict=True))
         env = plan.step.environment(consts)
         self._hoisted = dict(zip(plan.hoisted, plan.step.compute(plan.hoisted, env), strict=True))
@@ -57,11 +56,10 @@ class _Blocks:
         plan, step = self._plan, self._step
         carry, ys = map(list, state)
         # The varying values here are stacked over the block.
-        products = BlockProducts(plan.target)
-        env = self._hoisted | {var: products.rows_of(x, start, size) for var, x in self._xs.items()}
+        env = self._hoisted | {var: take_rows(x, start, size) for var, x in self._xs.items()}
 
         def value(atom: Atom) -> Array:
-            return step.compute([atom], env, partial(self._for_all_steps, products))[0]
+            return step.compute([atom], env, self._for_all_steps)[0]
 
         for stage, runner in zip(plan.stages, self._runners, strict=True):
             block = Block(
@@ -85,20 +83,18 @@ class _Blocks:
                 rows = value(y) if step.varies(y) else lax.broadcast(value(y), (size,))
                 ys[index] = put_rows(ys[index], rows, start)
         for total in plan.accumulators:
-            terms = BlockSum(step, total, size, value, products)
+            terms = BlockSum(step, total, size, value, self._products)
             carry[total.index] = terms.add_to(carry[total.index])
         return carry, ys
 
-    def _for_all_steps(
-        self, products: BlockProducts, eqn: JaxprEqn, args: Sequence[Array]
-    ) -> Leaves:
+    def _for_all_steps(self, eqn: JaxprEqn, args: Sequence[Array]) -> Leaves:
         axes = [0 if self._step.varies(atom) else None for atom in eqn.invars]
         if 0 not in axes:
             return bind(eqn, args)
-        if None in axes and products.accepts(eqn):
+        if None in axes and self._products.accepts(eqn):
             # What is traced inside a block must not outlive it, so the environment is a copy.
             invariant = self._reader(dict(self._hoisted))
-            out = products.with_weight(self._step, eqn, args[axes.index(0)], invariant)
+            out = self._products.with_weight(self._step, eqn, args[axes.index(0)], invariant)
             if out is not None:
                 return [out]
         return jax.vmap(lambda *args: bind(eqn, args), axes)(*args)

@@ -12,7 +12,7 @@ from jax.extend.core import JaxprEqn
 from gradkit.recurrence._backends.xla import _kernels
 from gradkit.recurrence._backends.xla._kernels import Operand, contracted_axes
 from gradkit.recurrence._backends.xla._weights import move_last_axes, stored_weight
-from gradkit.recurrence._schedule import Invariant, StepGraph, Target, take_rows
+from gradkit.recurrence._schedule import Invariant, StepGraph, Target
 
 # A product with a shorter side does not repay the packing that the native kernel begins with.
 LEAST_SIDE = 96
@@ -26,12 +26,6 @@ class BlockProducts:
 
     def __init__(self, target: Target) -> None:
         self._target = target
-        self._slices: list[tuple[Array, Array, Array | int]] = []
-
-    def rows_of(self, stack: Array, start: Array | int, size: int) -> Array:
-        """`take_rows`. A product with the result reads `stack` itself, so nothing is copied."""
-        self._slices.append((take_rows(stack, start, size), stack, start))
-        return self._slices[-1][0]
 
     def accepts(self, eqn: JaxprEqn) -> bool:
         """Whether `eqn` is a product of a kind and a dtype that the kernel can compute."""
@@ -42,7 +36,7 @@ class BlockProducts:
     ) -> Array | None:
         """The results (size, ...) of a product with a weight, whose other operand is `stack`."""
         side = step.weight_side(eqn)
-        x = self._operand(stack, [axis + 1 for axis in contracted_axes(eqn, 1 - side)])
+        x = Operand(stack, [axis + 1 for axis in contracted_axes(eqn, 1 - side)])
         weight = stored_weight(step, eqn, invariant)
         if not self._gains(x, weight):
             return None
@@ -53,12 +47,8 @@ class BlockProducts:
         self, stacks: Sequence[Array], contracted: Sequence[Sequence[int]], start: Array | None
     ) -> Array | None:
         """The product of two stacks over their `contracted` axes, added to `start` if given."""
-        left, right = map(self._operand, stacks, contracted)
+        left, right = map(Operand, stacks, contracted)
         return _kernels.block_product(left, right, start) if self._gains(left, right) else None
-
-    def _operand(self, array: Array, contracted: Sequence[int]) -> Operand:
-        sources = ((stack, start) for rows, stack, start in self._slices if rows is array)
-        return Operand(array, contracted, next(sources, None))
 
     def _gains(self, left: Operand, right: Operand) -> bool:
         rows, columns = math.prod(left.free), math.prod(right.free)

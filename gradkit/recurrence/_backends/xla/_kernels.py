@@ -39,14 +39,10 @@ def _is_positive(size: object) -> bool:
 
 
 class Operand(NamedTuple):
-    """An array, and its axes that the product sums over.
-
-    `source` may give a longer stack of which the array is a slice, and the row where that begins.
-    """
+    """An array, and its axes that the product sums over."""
 
     array: Array
     contracted: Sequence[int]
-    source: tuple[Array, Array | int] | None = None
 
     @property
     def free(self) -> list[int]:
@@ -63,17 +59,6 @@ class Operand(NamedTuple):
             return self.array.reshape(-1, width), True
         free = [axis for axis in range(self.array.ndim) if axis not in self.contracted]
         return lax.transpose(self.array, (*free, *self.contracted)).reshape(width, -1), False
-
-    def window(self) -> tuple[Array, bool, list[Array | int]]:
-        """As `matrix`, but uncut if that saves a copy. Then the first row, and the row count."""
-        matrix, leads = self.matrix()
-        rank, count = self.array.ndim, len(self.contracted)
-        in_order = leads or list(self.contracted) == list(range(rank - count, rank))
-        per_step, mixed = divmod(len(matrix), len(self.array))
-        if self.source is None or mixed or not in_order or self.source[0].size >= 2**31:
-            return matrix, leads, [0, len(matrix)]
-        stack, first = self.source
-        return stack.reshape(-1, matrix.shape[1]), leads, [first * per_step, len(matrix)]
 
 
 def contracted_axes(product: JaxprEqn, side: int) -> Sequence[int]:
@@ -97,13 +82,12 @@ def thin_product(x: Operand, packed: Array, free: Sequence[int]) -> Array:
 
 def block_product(left: Operand, right: Operand, start: Array | None = None) -> Array:
     """A product with many rows. If `start` is given, the product is added to it in place."""
-    (a, a_leads, a_rows), (b, b_leads, b_rows) = left.window(), right.window()
-    windows = jnp.stack(list(map(jnp.int32, [*a_rows, *b_rows])))
+    (a, a_leads), (b, b_leads) = left.matrix(), right.matrix()
     shape = math.prod(left.free), math.prod(right.free)
     aliases = {} if start is None else {2: 0}
     start = jnp.zeros((0, 0), jnp.float32) if start is None else start.reshape(shape)
     transposed = {"left_turned": a_leads, "right_turned": not b_leads}
-    out = _call("block_product", shape, a, b, start, windows, aliases=aliases, **transposed)
+    out = _call("block_product", shape, a, b, start, aliases=aliases, **transposed)
     return out.reshape([*left.free, *right.free])
 
 
