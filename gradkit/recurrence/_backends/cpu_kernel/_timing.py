@@ -22,6 +22,9 @@ _XLA_PER_ENTRY = 0.12
 _XLA_PER_MULTIPLICATION = 0.055
 # XLA gives an operation to several threads if each gets this much of it.
 _XLA_PER_THREAD = 20_000
+_LARGE = 2**13
+# XLA folds these into the operations that read their results.
+_FUSED = kinds.CONCATENATE | kinds.PAD | kinds.SLICE | kinds.SPLIT | kinds.VIEWS
 
 
 def relative_time(task: Task, kernel: Kernel) -> float:
@@ -36,7 +39,11 @@ def relative_time(task: Task, kernel: Kernel) -> float:
         time /= min(max(time / _XLA_PER_THREAD, 1), threads)
         repeats = math.prod(loop.params["length"] for loop in outer if loop in kinds.LAX_SCAN)
         plain += repeats * (time + _XLA_PER_EQUATION)
-    return (_PER_INSTRUCTION * kernel.cost(threads) + _PER_CALL / task.loop.length) / plain
+    time = _PER_INSTRUCTION * kernel.cost(threads) + _PER_CALL / task.loop.length
+    # On large arrays XLA is fast too, and both estimates are rough, so it gets the close calls.
+    made = (var for eqn in stage.eqns for var in eqn.outvars)
+    large = any(aval_of(var).size >= _LARGE for var in made if task.step.varies(var))
+    return time / plain * (1.5 if large and not kernel.tiles else 1)
 
 
 def repays_threads(kernel: Kernel, steps: int) -> bool:
@@ -46,7 +53,7 @@ def repays_threads(kernel: Kernel, steps: int) -> bool:
 
 def _xla_time(step: StepGraph, eqn: JaxprEqn) -> float:
     """The time of an equation's arithmetic in XLA, on one thread."""
-    if eqn in kinds.VIEWS or not eqn.invars or not eqn.outvars:
+    if eqn in _FUSED or not eqn.invars or not eqn.outvars:
         return 0
     first = aval_of(eqn.invars[0])
     scale = 4 if getattr(first.dtype, "kind", "") == "c" else 1

@@ -39,8 +39,8 @@ _CACHE = 2**15
 _PRODUCT_ROWS = 12
 # What it costs to begin reading or writing at a new place in a stack.
 _PER_PIECE = 30
-# What each vector costs beyond that, if the kernel's own tensors do not fit in this many bytes.
-_PER_MISS, _SECOND_CACHE = 8, 2**20
+# If the kernel's own tensors exceed so many bytes, each load or store costs so much more.
+_MISSES = [(2**16, 1.5), (2**20, 8)]
 # A step of at most this many instructions is written without loops.
 _STRAIGHT = 3000
 
@@ -78,11 +78,10 @@ class Routine:
         used = {place.tensor for loops in self.parts[1] for place in loops.places}
         pieces = sum(self.layout.pieces(tensor) for tensor in used if tensor.role in ROWS)
         cost = sum(loops.cost for loops in self.parts[1]) + _PER_PIECE * pieces
-        own = (self.layout.size(t) * t.dtype.itemsize for t in used if t.is_private)
-        if sum(own) > _SECOND_CACHE:
-            plain = (loops for loops in self.parts[1] if not loops.is_product)
-            cost += _PER_MISS * sum(loops.iterations * len(loops.places) for loops in plain)
-        return cost
+        own = sum(self.layout.size(t) * t.dtype.itemsize for t in used if t.is_private)
+        plain = (loops for loops in self.parts[1] if not loops.is_product)
+        vectors = sum(loops.iterations * len(loops.places) for loops in plain)
+        return cost + vectors * max((miss for size, miss in _MISSES if own > size), default=0)
 
     @cached_property
     def unrolled(self) -> bool:
