@@ -187,7 +187,7 @@ def test_flax_and_equinox_embeddings():
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="figures are the CPU's")
-@pytest.mark.parametrize("name", ["lax.scan", "gk.scan, masked", "cond", "a traced bag"])
+@pytest.mark.parametrize("name", ["lax.scan", "gk.scan", "gk.scan, masked", "cond", "a traced bag"])
 def test_no_temporary_of_the_tables_size(name):
     params = PARAMS | {"table": jax.ShapeDtypeStruct((10**6, WIDTH), jnp.float32)}
     assert temp_bytes(sparse.value_and_row_grad(loss_of(LOOKUPS[name])), params, IDS) < 20_000

@@ -131,7 +131,8 @@ ARGMAX = _kind("argmax")
 ARGMIN = _kind("argmin")
 REDUCTIONS = PLAIN_REDUCTIONS | ARGMAX | ARGMIN
 CUMULATIVE_MAX_MIN = _kind("cummax cummin")
-RUNNING_TOTALS = CUMULATIVE_MAX_MIN | _kind("cumprod cumsum")
+CUMULATIVE_SUM = _kind("cumsum")
+RUNNING_TOTALS = CUMULATIVE_MAX_MIN | CUMULATIVE_SUM | _kind("cumprod")
 CUMULATIVE = RUNNING_TOTALS | _kind("cumlogsumexp")
 SORT = _kind("sort")
 TOP_K = _kind("top_k")
@@ -190,10 +191,13 @@ DEVICE_PUT = _kind("device_put")
 PVARY = _kind("pvary")
 RESHARDS = _kind("reshard sharding_constraint")
 PSUM = _kind("psum psum_invariant")
+COLLECTIVES = PSUM | _kind("all_gather all_to_all pmax pmin ppermute ragged_all_to_all")
 
 # Random numbers, state and effects.
 KEY_WRAPS = _kind("random_unwrap random_wrap")
 RANDOM = KEY_WRAPS | _kind("random_bits random_fold_in random_split")
+# These give other numbers under `vmap` than on one example at a time, or may.
+UNMAPPABLE_RANDOM = _kind("random_gamma rng_bit_generator")
 # This gives other numbers at each call, although JAX lists no effect for it.
 STATEFUL = _kind("rng_uniform")
 REFERENCE_WRITES = _kind("addupdate swap")
@@ -204,6 +208,7 @@ CALLBACKS = PRINTS | _kind("buffer_callback io_callback pure_callback")
 # gradkit's own primitives, for the passes in other packages than the ones that define them.
 ATTACH = _kind("gradkit_attach")
 TAP = _kind("gradkit_tap")
+ZEROS = _kind("gradkit_zeros")
 SPMM = _kind("gradkit_product")
 SDDMM = _kind("gradkit_sample")
 SPMM_PULLBACK = _kind("gradkit_product_pullback")

@@ -53,6 +53,8 @@ class _Tracker(Interpreter[_Tracked]):
 
     def equation(self, args: list[_Tracked]) -> Sequence[_Tracked]:
         eqn, (values, terms) = self.eqn, _apart(args)
+        if eqn in kinds.ZEROS:
+            return _together(bind(eqn, values), [ZERO])
         if terms == [ZERO] and eqn in SAME_LAYOUT | kinds.CAST:
             return _together(bind(eqn, values), terms)
         avals: list[Aval] = [var.aval for var in eqn.outvars]
