@@ -25,6 +25,15 @@ def pytest_addoption(parser):
         action="store_true",
         help="compile with XLA's default settings, as users do, and not with quicker ones",
     )
+    parser.getgroup("gradkit").addoption(
+        "--h100",
+        action="store_true",
+        help="collect tests/h100, which needs XLA's compiler for GPUs",
+    )
+
+
+def pytest_ignore_collect(collection_path, config):
+    return True if collection_path.name == "h100" and not config.option.h100 else None
 
 
 def pytest_configure(config):

@@ -12,9 +12,9 @@ import numpy as np
 class Compiled:
     """A JAX function, compiled for its arguments."""
 
-    def __init__(self, fn, *args):
+    def __init__(self, fn, *args, **compiler_options):
         started = time.perf_counter()
-        self._run, self._args = jax.jit(fn).lower(*args).compile(), args
+        self._run, self._args = jax.jit(fn).lower(*args).compile(compiler_options or None), args
         self.compile_seconds = time.perf_counter() - started
         self.megabytes = self._run.memory_analysis().temp_size_in_bytes / 1e6
 

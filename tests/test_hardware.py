@@ -77,6 +77,13 @@ def tensor(w, kind=sparse.SparseTensor):
     return kind(EDGES, w.ravel()[:64], (32, 32))
 
 
+def until_small(loop):
+    def run(w, xs):
+        return loop(lambda h: (h**2).mean() > 0.1, lambda h: jnp.tanh(h @ w), xs)
+
+    return run
+
+
 # Functions of (w, xs), whose rows do not depend on each other.
 BY_ROW = {
     "scan": scanned(),
@@ -124,7 +131,13 @@ TRANSFORMS = {
     "grad_flow": lambda w, xs: gk.grad_flow(lambda w: gk.tap(xs @ w, "h").sum())(w)["h"],
     "dynamic product": lambda w, xs: xs @ tensor(w, sparse.DynamicTensor),
 }
-CALLS = BY_ROW | ROUGH | TRANSFORMS
+LOOPS = {
+    "Snapshots": scanned(checkpoint=gk.Snapshots(2)),
+    "while_loop": until_small(gk.while_loop),
+    "reverse_mode": gk.reverse_mode(until_small(lax.while_loop), truncate=gk.Last(2)),
+    "replace_scans": gk.replace_scans(lambda w, xs: lax.scan(partial(step, w), xs[0], xs)[1]),
+}
+CALLS = BY_ROW | ROUGH | TRANSFORMS | LOOPS
 
 
 def with_gradient(fn):

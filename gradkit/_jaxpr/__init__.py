@@ -31,6 +31,7 @@ from gradkit._jaxpr._compat.frames import (
 from gradkit._jaxpr._compat.versions import (
     Params,
     closed,
+    has_mosaic_gpu,
     is_tracing,
     row_type,
     stacked_type,
@@ -178,6 +179,7 @@ __all__ = [
     "evaluate",
     "follow_axes",
     "from_caller",
+    "has_mosaic_gpu",
     "has_own_rule",
     "has_side_effects",
     "in_blocks",

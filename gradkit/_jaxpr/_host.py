@@ -8,7 +8,7 @@ derivative: a caller that wants one wraps it in a rule, which may be another hos
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -135,9 +135,42 @@ def _lower(ctx: Any, *operands: Any, host: HostCall) -> Any:
             raise RuntimeError("Python is exiting.")
         return host.executor.run(run, [x.copy() for x in args])
 
-    return mlir.emit_python_callback(
+    placement = _placement(ctx.module_context.axis_context)
+    if placement and "tpu" in ctx.module_context.platforms:
+        # There a call is several transfers, and only JAX's own callback knows how to place them.
+        def through_jax(*args: Value) -> Leaves:
+            types = [jax.ShapeDtypeStruct(*slot) for slot in host.results]
+            return jax.pure_callback(lambda *xs: callback(*map(np.asarray, xs)), types, *args)
+
+        return mlir.lower_fun(through_jax)(ctx, *operands)
+    results: Any = mlir.emit_python_callback(
         ctx, callback, None, list(operands), ctx.avals_in, ctx.avals_out, has_side_effect=False
     )[0]
+    if placement:
+        _set_sharding(results[0].owner, placement, ctx.avals_out)
+    return results
+
+
+def _placement(axes: Any) -> Literal["each device", "first device"] | None:
+    """Where a call runs in a program for several devices, by the rule of `jax.pure_callback`.
+
+    None leaves it to XLA, as under a `shard_map` of only some axes, which JAX's callback refuses.
+    """
+    if hasattr(axes, "manual_axes"):
+        return "each device" if set(axes.manual_axes) == set(axes.mesh.axis_names) else None
+    return "first device" if getattr(axes, "num_devices", 1) > 1 else None
+
+
+def _set_sharding(call: Any, placement: str, avals: Sequence[Aval]) -> None:
+    """Annotates a call for XLA's partitioner. JAX has no public type for these shardings."""
+    manual = placement == "each device"
+    if not jax.config.values.get("jax_use_shardy_partitioner", True):
+        text = "{manual}" if manual else "{maximal device=0}"
+        call.attributes["mhlo.sharding"] = mlir.ir.StringAttr.get(text)
+        return
+    whole = (f"<mesh<[]>, [{', '.join(['{}'] * aval.ndim)}]>" for aval in avals)
+    each = ", ".join(whole if manual else ["<mesh<[], device_ids=[0]>, []>"] * len(avals))
+    call.attributes["sdy.sharding"] = mlir.ir.Attribute.parse(f"#sdy.sharding_per_value<[{each}]>")
 
 
 def _batch(

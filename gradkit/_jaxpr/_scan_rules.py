@@ -64,6 +64,7 @@ class ScanLike:
             whose inputs have these types, and are `unknown` where flagged.
         transpose: `transpose(loop, linear, nonzero, *args)` returns the cotangents of the `linear`
             inputs. `args` are the other inputs, and then the cotangents that are `nonzero`.
+        differentiated: Options that replace an equation's own once it is differentiated.
     """
 
     def __init__(
@@ -74,10 +75,11 @@ class ScanLike:
         lower: Callable[..., Callable[[Leaves], Leaves] | None],
         partial_eval: Callable[..., Halves],
         transpose: Callable[..., Leaves],
+        differentiated: Params,
     ) -> None:
         self.primitive = primitive = Checkable(name, scan_p.bind, options, _UNCHECKED)
         self._lowered, self._halves, self._transposed = lower, partial_eval, transpose
-        self._derive = Derived("jaxpr")
+        self._derive, self._differentiated = Derived("jaxpr"), differentiated
 
         def rule(method: Callable[..., T]) -> Callable[..., T]:
             return lambda *args, **params: method(*primitive.separate(params), *args)
@@ -103,11 +105,11 @@ class ScanLike:
         reverse: bool,
         unroll: int,
         options: Params,
-        check: Callable[[Scan], None] | None = None,
+        check: Callable[[Scan], Params] | None = None,
     ) -> tuple[Carry, PyTree]:
         """`lax.scan`, with this primitive in place of JAX's wherever that is possible.
 
-        `check` is shown the loop once it is traced, and may raise.
+        `check` is shown the loop once it is traced, and may raise. It returns further options.
         """
         if uses_scan3():
             return scan_as_while_loop(step, init, xs, length, reverse)
@@ -117,7 +119,7 @@ class ScanLike:
         program, shapes = jax.make_jaxpr(run, return_shape=True)()
         for eqn in program.jaxpr.eqns:
             if check and eqn.primitive is scan_p:
-                check(Scan.of(eqn.params))
+                options = options | check(Scan.of(eqn.params))
         apply = self._swapping(options, lambda eqn, args: bind(from_caller(eqn), args))
         return tree_like(shapes, evaluate(program, [], apply))
 
@@ -170,7 +172,7 @@ class ScanLike:
 
         what = ("jvp", *map(is_zero, tangents))
         jvp = self._derive(params, [*primals, *tangents], what, make)
-        return jvp.run(primals, tangents, self._swapping(options))
+        return jvp.run(primals, tangents, self._swapping(options | self._differentiated))
 
     def _partial_eval(
         self, params: Params, options: Params, staging: Any, *tracers: Any

@@ -26,7 +26,7 @@ def explain(fn: Callable[..., PyTree], *args: PyTree, platform: str | None = Non
 
     Returns:
         One heading for each `gk.scan`, and under it one line for each of the step's products,
-        and one for each stage that says whether it runs as a kernel, or why not.
+        and one for each stage that says which method runs it, and why others do not.
         After those comes one line for each `lax.scan`.
 
     Example:

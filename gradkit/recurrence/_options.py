@@ -117,7 +117,8 @@ def checked_checkpoint(checkpoint: object) -> Checkpoint:
 def checked_method(method: object) -> Method:
     """`method`, if it is one of the ways to run a loop."""
     if not isinstance(method, str) or method not in get_args(Method):
-        raise ValueError(f'method must be "auto", "sequential" or "kernel", but is {method!r}.')
+        names = '"auto", "sequential", "kernel", "parallel" or "newton"'
+        raise ValueError(f"method must be {names}, but is {method!r}.")
     return cast(Method, str(method))
 
 

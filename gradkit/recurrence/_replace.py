@@ -30,7 +30,7 @@ from gradkit._jaxpr import (
 from gradkit.recurrence import _options
 from gradkit.recurrence._found import ScanInfo, lax_scans
 from gradkit.recurrence._scan import scan as gradkit_scan
-from gradkit.recurrence._schedule import KERNEL, Method
+from gradkit.recurrence._schedule import NAMED, Method
 
 Settings = dict[str, Any]
 
@@ -57,8 +57,8 @@ def replace_scans(
             floating-point carry, such as `lax.map`, is then passed over for `truncate`.
         truncate: As in `gk.scan`.
         checkpoint: As in `gk.scan`.
-        method: As in `gk.scan`, for every scan that is replaced. Without `where`, "kernel" is for
-            the scans that have no other inside them.
+        method: As in `gk.scan`, for every scan that is replaced. Without `where`, "kernel",
+            "parallel" and "newton" are for the scans that have no other inside them.
 
     Returns:
         A function with the same arguments and values as `fn`.
@@ -146,7 +146,7 @@ def _gets(option: str, value: object, site: Site) -> bool:
     if option != "method":
         return _is_outermost(option, site)
     inside = (path[-1] for path in nested([site.path[-1]]) if len(path) > 1)
-    return value != KERNEL or not any(eqn in kinds.SCANS for eqn in inside)
+    return value not in NAMED or not any(eqn in kinds.SCANS for eqn in inside)
 
 
 def _is_outermost(option: str, site: Site) -> bool:

@@ -49,7 +49,8 @@ def scan(
 
     With no keyword-only option, values and derivatives are those of `lax.scan`, up to rounding.
     The gain in speed comes from running the step's matrix products for many steps at once, wherever
-    the recurrence allows that, and on a CPU from compiling the rest of the loop to one kernel.
+    the recurrence allows that. On a CPU, the rest of the loop is compiled to one kernel. On an
+    accelerator, it runs in parallel over time or in unrolled chunks.
     Below, T is the number of steps and B the batch size. Steps are counted in the order they run,
     while arrays keep their order under `reverse`.
 
@@ -59,7 +60,8 @@ def scan(
         xs: A pytree of arrays (T, ...), or None.
         length: T. It is needed only if `xs` holds no array.
         reverse: Whether to run from the last position to the first.
-        unroll: The number of steps in one iteration of the compiled loop.
+        unroll: The number of steps in one iteration of the compiled loop. On an accelerator, the
+            default of 1 leaves that to gradkit, unless `split` is False.
         truncate: How far back the gradient goes. With an integer k, no gradient passes through the
             carry that enters steps k, 2k, ... It can also be `gk.Last(rho)` or
             `gk.Sliding(k1, k2)`. Values do not change.
@@ -77,9 +79,12 @@ def scan(
         param_scales: An array (T,). Entry t multiplies step t's share of the gradient of the arrays
             that `step` closes over. The gradients of `init` and `xs` are not scaled.
         split: Whether to move work out of the loop. `gk.recurrence.explain` shows what moves.
-        method: How the loop runs. "sequential" is XLA's loop. "kernel" compiles the whole loop to
-            machine code for the CPU, and raises an error if no part of the step allows that.
-            "auto" takes whichever is expected to be faster, forward and backward separately.
+        method: How the loop runs. "sequential" is XLA's loop. "kernel" makes the whole loop one
+            kernel: machine code on a CPU, and Pallas on a GPU or TPU. "parallel" runs all steps at
+            once if the step is affine in the carry, and "newton" does so for any smooth step, by
+            iterating. Each of these three raises an error if no part of the loop can use it.
+            "auto" takes what is expected to be fastest, forward and backward separately. It never
+            takes "newton", or a Pallas kernel.
         f: Another name for `step`, which is the one that `lax.scan` uses.
 
     Returns:

@@ -21,20 +21,21 @@ class Timeline:
     unroll: int | bool = 1
     split: bool = True
     method: Method = "auto"
+    checked: bool = True  # whether a method that the loop cannot use is an error
 
     def of(self, length: int) -> "Timeline":
         """A stretch of another length, run in the same way."""
         return replace(self, length=length)
 
     def outer(self, count: int) -> "Timeline":
-        """A loop over `count` stretches. Kernels are for the loops inside it."""
+        """A loop over `count` stretches. The method is for the loops inside it."""
         return Timeline(count, self.reverse, split=self.split, method="sequential")
 
     def run(
         self, body: Step, carry: Carry, xs: PyTree, snapshots: int | None = None
     ) -> tuple[Carry, PyTree]:
         """Scans `body` over the stretch. Reverse mode stores every step, or only `snapshots`."""
-        options = self.reverse, self.unroll, self.split, self.method, snapshots
+        options = self.reverse, self.unroll, self.split, self.method, snapshots, self.checked
         return loop(body, carry, xs, self.length, *options)
 
     def order(self) -> Array:

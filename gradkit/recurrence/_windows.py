@@ -10,6 +10,7 @@ With `Snapshots`, only some of the carries between segments are kept.
 import math
 import operator
 import warnings
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -24,7 +25,7 @@ from gradkit.recurrence._options import Checkpoint, Last, Sliding, Snapshots, Tr
 from gradkit.recurrence._padding import with_stand_in
 from gradkit.recurrence._row_data import row_axes
 from gradkit.recurrence._schedule import (
-    KERNEL,
+    NAMED,
     PLATFORMS,
     Target,
     divisor_near,
@@ -164,7 +165,7 @@ def _segments(
         return divisor_near(time.length, math.isqrt(time.length), time.length), None
     if not isinstance(checkpoint, Snapshots):
         return checkpoint, None
-    if not time.split and time.method != KERNEL:
+    if not time.split and time.method not in NAMED:
         return None, checkpoint.n
     step = constants_as_inputs(jax.make_jaxpr(body)(carry, jax.tree.map(row_type, xs)))
     num_carry = len(jax.tree.leaves(carry))
@@ -197,7 +198,8 @@ def _last(
         return (number + 1, carry), y
 
     # The results are marked constant too, since gk.grad_flow adds inputs inside the step.
-    (_, carry), ys = constant(time.of(early).run(early_step, (jnp.int32(0), constant(carry)), None))
+    span = replace(time, length=early, checked=False)
+    (_, carry), ys = constant(span.run(early_step, (jnp.int32(0), constant(carry)), None))
     with steps_from("late", early):
         carry, rest = _in_segments(body, carry, xs, time, checkpoint, early)
     return carry, time.join(ys, rest)

@@ -223,9 +223,8 @@ def test_jax_own_calls_are_told_from_the_users_by_file():
 
 
 # Primitives that only some of the supported versions of JAX have.
-IN_SOME_VERSIONS = set(
-    "Scan3 closed_call eval_jaxpr fmuladd log2 one_minus_square polynomial stack tile unstack".split()
-)
+IN_SOME_VERSIONS = set("Scan3 closed_call eval_jaxpr fmuladd log2 one_minus_square".split())
+IN_SOME_VERSIONS |= {"polynomial", "stack", "tile", "unstack"}
 
 
 def test_every_name_in_kinds_is_that_of_a_primitive():

@@ -1,12 +1,14 @@
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import pytest
 
 from gradkit.recurrence._backends.cpu_kernel import _backend
+from gradkit.recurrence._backends.parallel import _solve
 from gradkit.recurrence._backends.xla import _block_products
 from gradkit.recurrence._loop import _primitive
-from gradkit.recurrence._schedule import _cost
+from gradkit.recurrence._schedule import Target, _cost
 
 
 class Call(NamedTuple):
@@ -52,6 +54,31 @@ def kernels(monkeypatch):
     monkeypatch.setattr(_backend, "_run", lambda *args: sizes.append(args[-1].size) or run(*args))
     monkeypatch.setattr(_backend, "call_native", spy)
     return seen
+
+
+@pytest.fixture
+def planned_for(monkeypatch):
+    """Gives a function that has loops planned for a platform, wherever they then run."""
+    return lambda platform: monkeypatch.setattr(Target, "of", lambda _: Target(platform))
+
+
+@pytest.fixture
+def finished_from(monkeypatch):
+    """Gives a function that lists the steps from which a parallel solve was finished in a loop."""
+    seen, run_rest = [], _solve.run_rest
+
+    def spy(step, start, states, rows, first):
+        note = partial(_note_if_early, seen, len(states))
+        first = jax.pure_callback(note, jax.ShapeDtypeStruct((), first.dtype), first)
+        return run_rest(step, start, states, rows, first)
+
+    monkeypatch.setattr(_solve, "run_rest", spy)
+    return lambda: list(seen)
+
+
+def _note_if_early(seen, size, first):
+    seen.extend([int(first)] if int(first) < size else [])
+    return first
 
 
 @pytest.fixture(autouse=True)

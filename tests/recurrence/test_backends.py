@@ -30,6 +30,9 @@ class Scanned:
     prepared: list = field(default_factory=list)
     sizes: list = field(default_factory=list)
 
+    def is_candidate(self, target, method):
+        return True
+
     def objection(self, task):
         if any(weight_product(task.step, eqn) for eqn in task.stage.eqns):
             return "it multiplies by a weight"
@@ -173,7 +176,7 @@ def test_a_stage_that_no_back_end_takes_leaves_the_loop_unsplit(register, plans)
     ids=str,
 )
 def test_it_is_told_where_the_program_will_run(platforms, seen, register):
-    backend = register(Scanned())
+    backend = register(Scanned(share=0.01))
     export.export(jax.jit(partial(no_products, gk.scan)), platforms=platforms)(WEIGHTS, XS)
     assert [task.target.platform for task in backend.prepared] == seen
     assert all(task.target.exported for task in backend.prepared)

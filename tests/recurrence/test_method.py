@@ -170,7 +170,7 @@ def test_a_step_that_no_kernel_can_hold_is_refused_or_left_to_xla(why, kernels):
 def test_an_unknown_method_is_refused(method):
     calls = [partial(loss, W, XS), partial(gk.tbptt, step, 4), partial(gk.replace_scans, loss)]
     for call in calls:
-        with pytest.raises(ValueError, match='method must be "auto", "sequential" or "kernel"'):
+        with pytest.raises(ValueError, match='method must be "auto", "sequential", "kernel", '):
             call(method=method)
 
 

@@ -63,6 +63,11 @@ def scan_counts(params: Params) -> tuple[int, int]:
     return len(consts), len(carry)
 
 
+def has_mosaic_gpu() -> bool:
+    """Whether Pallas has the interface to Mosaic GPU that gradkit's kernels are written for."""
+    return jax.__version_info__ >= (0, 11)
+
+
 def uses_scan3() -> bool:
     """Whether `lax.scan` is the one of the flag jax_scan3, which always runs forward."""
     return jax.config.values.get("jax_scan3", False)

@@ -88,7 +88,7 @@ class _SiteMarker(Rewriter):
         # The backward pass then stores each step's carry, and none of its intermediates.
         run = step if self.eqn.effects else jax.checkpoint(step, prevent_cse=False)
         # With snapshots, the steps of the backward pass would not be the iterations of one loop.
-        plain = {"snapshots": None} if self.eqn in kinds.GRADKIT_SCAN else {}
+        plain = {"snapshots": None, "refusal": None} if self.eqn in kinds.GRADKIT_SCAN else {}
         eqn = self.eqn.replace(params=self.eqn.params | plain)
         return rescan(eqn, scan, args, lambda inputs, _: run(inputs))
 

@@ -16,18 +16,23 @@ from typing import Final, Literal, NamedTuple, Protocol
 from jax import Array
 from jax.extend.core import JaxprEqn, Var
 
-from gradkit._core import Leaves
-from gradkit._jaxpr import Apply, Atom, Scan, bind
+from gradkit._core import Leaves, is_inexact
+from gradkit._jaxpr import Apply, Atom, Scan, bind, variables
+from gradkit.recurrence._kernel import Program, Role, stage_program
 from gradkit.recurrence._schedule._cost import Target, operation_count
+from gradkit.recurrence._schedule._launches import step_time
 from gradkit.recurrence._schedule._stacks import put_rows, take_rows
 from gradkit.recurrence._schedule._stages import Stage
 from gradkit.recurrence._schedule._step_graph import (
     StepGraph,
 )
 
-# How the caller wants stages to run. "sequential" leaves out the back ends that are named KERNEL.
-Method = Literal["auto", "sequential", "kernel"]
+# How the caller wants stages to run. Each of the NAMED methods is the name of a back end.
+Method = Literal["auto", "sequential", "kernel", "parallel", "newton"]
 KERNEL: Final = "kernel"
+PARALLEL: Final = "parallel"
+NEWTON: Final = "newton"
+NAMED = (KERNEL, PARALLEL, NEWTON)
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +47,7 @@ class Task:
         memory_budget: The bytes that are left for this stage and the later ones.
         products_move: Whether products leave the loop, so that it runs in blocks in any case. If
             not, what the back end gains must also repay running the loop in blocks.
+        block: The number of steps that a block is expected to have.
     """
 
     stage: Stage
@@ -50,11 +56,39 @@ class Task:
     target: Target
     memory_budget: int
     products_move: bool
+    block: int
 
     @property
     def plain_cost(self) -> float:
         """The cost of one step of the stage in `lax.scan`, which is its count of operations."""
         return sum(map(operation_count, self.stage.eqns))
+
+    @property
+    def has_inexact_carry(self) -> bool:
+        """Whether the stage advances any floating-point or complex array."""
+        return any(is_inexact(self.step.carry[index].aval) for index in self.stage.carry)
+
+    @property
+    def plain_time(self) -> float:
+        """The microseconds of one step of the stage in `lax.scan`, on an accelerator."""
+        return step_time(self.stage.eqns, len([*self.stage.ys, *self.stage.writes]), 1)
+
+    def cost_of(self, time: float) -> float:
+        """So many microseconds for one step on an accelerator, on the scale of `plain_cost`."""
+        return max(self.plain_cost, 1) * time / self.plain_time
+
+    def program(self) -> Program:
+        """The stage as a kernel's program. It raises `UnsupportedError` if there is none."""
+        step, stage = self.step, self.stage
+        carry = [(step.carry[index], step.next_carry[index]) for index in stage.carry]
+        outputs: dict[Role, Sequence[Atom]] = {
+            Role.Y: [step.ys[index] for index in stage.ys],
+            Role.WRITE: list(stage.writes),
+        }
+        read = [*(new for _, new in carry), *(atom for eqn in stage.eqns for atom in eqn.invars)]
+        weights = [var for var in variables(read) if var in step.invariant]
+        inputs = {Role.INVARIANT: weights, Role.X: stage.xs, Role.READ: stage.reads}
+        return stage_program(stage.eqns, carry, inputs, outputs)
 
     def run_step(
         self, carry: Sequence[Array], env: dict[Var, Array], apply: Apply = bind
@@ -93,6 +127,8 @@ class Estimate:
         memory: The bytes that the back end holds for the whole loop, such as packed weights.
         memory_per_step: The bytes of its temporaries for each step in a block.
         block: How many steps it would like to run at once. Memory may allow fewer.
+        least_memory: If the caller has named it, the bytes that a block may take whatever the
+            budget. With any number here, even 0, a block also gets a few dozen steps at any cost.
         notes: Remarks on single equations, for `explain` to show.
         remark: How the back end would run the stage, in words that follow "It runs it".
     """
@@ -101,6 +137,7 @@ class Estimate:
     memory: int = 0
     memory_per_step: int = 0
     block: int = 1
+    least_memory: int | None = None
     notes: Mapping[JaxprEqn, str] = field(default_factory=dict)
     remark: str = ""
 
@@ -167,6 +204,9 @@ class Backend(Protocol):
     """
 
     name: str
+
+    def is_candidate(self, target: Target, method: Method) -> bool:
+        """Whether the planner is to ask it at all, for this platform and this `method=`."""
 
     def objection(self, task: Task) -> str | None:
         """The reason that this back end cannot run the stage, or None if it can.

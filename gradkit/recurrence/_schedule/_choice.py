@@ -31,6 +31,11 @@ class Choice:
         """The estimate of the back end that runs the stage."""
         return self.offers[0][1]
 
+    @property
+    def time(self) -> float:
+        """The microseconds that one step of the stage is expected to take on an accelerator."""
+        return self.estimate.cost / self.task.cost_of(1)
+
 
 def choose_backend(task: Task, backends: Sequence[Backend], preferred: str = "") -> Choice:
     """Asks each of `backends` about a stage. Of two that cost the same, the earlier one wins.
@@ -43,7 +48,9 @@ def choose_backend(task: Task, backends: Sequence[Backend], preferred: str = "")
             declined.append((backend, reason))
             continue
         estimate = backend.estimate(task)
-        if estimate.memory + LEAST_BLOCK * estimate.memory_per_step > max(task.memory_budget, 0):
+        least = estimate.memory + LEAST_BLOCK * estimate.memory_per_step
+        insists = backend.name == preferred and estimate.least_memory is not None
+        if least > max(task.memory_budget, 0) and not insists:
             declined.append((backend, "it would take too much memory"))
         else:
             offers.append((backend, estimate))

@@ -56,7 +56,7 @@ def separate_products(loop: Scan, step: StepGraph, model: CostModel, budget: int
             return _one_per_piece(step, cut[eqn], step.compute(cut[eqn].invars, env), eqn)
         return bind(eqn, args)
 
-    return _rewritten(loop, step, apply)
+    return rewritten(loop, step, apply)
 
 
 def merge_concatenations(loop: Scan, step: StepGraph) -> StepGraph:
@@ -75,10 +75,10 @@ def merge_concatenations(loop: Scan, step: StepGraph) -> StepGraph:
     def apply(env: dict[Var, Array], eqn: JaxprEqn, args: Sequence[Array]) -> Leaves:
         return step.compute(repeats[eqn].outvars, env) if eqn in repeats else bind(eqn, args)
 
-    return _rewritten(loop, step, apply) if repeats else step
+    return rewritten(loop, step, apply) if repeats else step
 
 
-def _rewritten(loop: Scan, step: StepGraph, apply: Callable[..., Leaves]) -> StepGraph:
+def rewritten(loop: Scan, step: StepGraph, apply: Callable[..., Leaves]) -> StepGraph:
     """The step with `apply(env, eqn, args)` for each equation. `env` has the values so far."""
 
     def run(*args: Array) -> Leaves:

@@ -11,6 +11,8 @@ def describe(loop: Scan, decision: Decision) -> str:
     """A line that says how `loop` runs, then lines on its equations and on its stages."""
     plan = decision.plan
     how = f"in blocks of {plan.block}" if plan else f"not split, since {decision.reason}"
+    if not plan and (decision.unroll or 1) > 1:
+        how += f"; {decision.unroll} steps are unrolled"
     direction = ", in reverse" if loop.reverse else ""
     heading = f"{loop.length} steps{direction}, {how}."
     return "\n  ".join([heading, *_equations(decision), *_backends(decision)])

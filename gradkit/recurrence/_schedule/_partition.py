@@ -1,8 +1,9 @@
 """Share a step's equations out between the stages and the work that runs once for a block.
 
-There are two ways, since back ends want opposite things. In XLA's loop each equation is slow, so a
-stage holds as little as it can. In a kernel arithmetic is cheap and stacking its results is not, so
-a stage holds all that it can.
+There are three ways, since back ends want opposite things. In XLA's loop each equation is slow, so
+a lean stage holds little more than it must. On an accelerator even a large stack may cost less than
+a launch at each step, so a bare stage holds only its cycles. In a CPU's kernel arithmetic is cheap
+and stacking its results is not, so a full stage holds all that it can.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -15,6 +16,7 @@ from gradkit.recurrence._kernel import can_lower
 from gradkit.recurrence._schedule import _cost
 from gradkit.recurrence._schedule._accumulators import SCATTERS, Accumulator, find_accumulators
 from gradkit.recurrence._schedule._cost import CostModel, Product
+from gradkit.recurrence._schedule._launches import needs_launch
 from gradkit.recurrence._schedule._stages import Cycles, Node, Stage, make_stages
 from gradkit.recurrence._schedule._step_graph import StepGraph, is_movable
 
@@ -51,6 +53,17 @@ def lean_partition(step: StepGraph, model: CostModel) -> Partition:
     moved = _gainful(free, model)
     stages = make_stages(step, cycles, cycles.levels(moved), summed_by(accumulators))
     return Partition(stages, accumulators, moved, _reasons(step, cycles, free, heavy, model))
+
+
+def bare_partition(step: StepGraph, model: CostModel) -> Partition:
+    """Stages of only the equations that depend on the step before, and arithmetic between those."""
+    accumulators = find_accumulators(step)
+    cycles = _cycles(step, accumulators)
+    free = _free_products(step, cycles, accumulators)
+    level = cycles.levels(set(filter(needs_launch, free)))
+    stages = make_stages(step, cycles, level, summed_by(accumulators))
+    reasons = _reasons(step, cycles, free, (), model)
+    return Partition(stages, accumulators, _gainful(free, model), reasons)
 
 
 def full_partition(step: StepGraph, model: CostModel | None, maps: bool) -> Partition:

@@ -2,31 +2,44 @@
 
 The loop runs in blocks of steps. Within a block, the equations that depend on the step before run
 in stages, each a loop of its own on the cheapest back end. All other equations run once for the
-whole block. There is a plan only if it beats `lax.scan`: because a product leaves the loop, or
-because a back end runs a stage at a lower cost. The full partition of the step, which suits
-kernels, is tried before the lean one.
+whole block. On a CPU there is a plan only if it beats `lax.scan`: because a product leaves the
+loop, or because a back end runs a stage at a lower cost. The full partition of the step, which
+suits kernels, is tried before the lean one. On an accelerator, the bare partition and the lean one
+compete with an unrolled `lax.scan`, mostly by their launches.
 
 The memory budget goes first to copies of weights, then to what the back ends hold, and what is left
 sets the number of steps in a block.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from math import inf
+from operator import itemgetter
 
 import jax
 from jax import export
 from jax.extend.core import JaxprEqn, Var
 
 from gradkit._jaxpr import Scan, aval_of, inline, kinds, nbytes, variables
-from gradkit.recurrence._schedule import _cost
+from gradkit.recurrence._schedule import _cost, _launches
 from gradkit.recurrence._schedule._accumulators import Accumulator
-from gradkit.recurrence._schedule._backend import KERNEL, Backend, Method, Task
+from gradkit.recurrence._schedule._backend import (
+    KERNEL,
+    NAMED,
+    NEWTON,
+    PARALLEL,
+    Backend,
+    Method,
+    Task,
+)
 from gradkit.recurrence._schedule._choice import Choice, choose_backend
 from gradkit.recurrence._schedule._concatenations import merge_concatenations, separate_products
 from gradkit.recurrence._schedule._cost import Target
+from gradkit.recurrence._schedule._merged_products import merge_products
 from gradkit.recurrence._schedule._partition import (
     Partition,
+    bare_partition,
     full_partition,
     lean_partition,
     summed_by,
@@ -39,6 +52,10 @@ from gradkit.recurrence._schedule._step_graph import (
 
 # Full stages slow XLA's loop down, so they are kept only if kernels get this share of their work.
 _MOSTLY = 0.8
+# The counts of launches are rough, so a plan must promise this share of an unrolled scan's time.
+_CLEARLY_LESS = 0.8
+# In a shorter block, a method that the caller has named would be pointless.
+_NAMED_BLOCK = 32
 
 
 @dataclass(frozen=True)
@@ -77,20 +94,25 @@ class Decision:
         stays: For each product, effect and inner loop in the step, the reason that it would stay
             in a stage, or None if it is free to leave.
         choices: What the back ends answered about each stage, even if no plan came of it.
+        unroll: Without a plan, how many steps to unroll in place of the loop's own `unroll`.
     """
 
     plan: Plan | None
     reason: str = ""
     stays: dict[JaxprEqn, str | None] = field(default_factory=dict)
     choices: list[Choice] = field(default_factory=list)
+    unroll: int | None = None
 
-    @property
-    def kernel_share(self) -> float:
-        """How much of the stages' work the plan gives to kernels, from 0 to 1."""
+    def share_of(self, name: str) -> float:
+        """How much of the stages' work the plan gives to the back end of this name, from 0 to 1."""
         choices = self.plan.choices if self.plan else []
         costs = [(choice.backend.name, choice.task.plain_cost + 1) for choice in choices]
         total = sum(cost for _, cost in costs)
-        return sum(cost for name, cost in costs if name == KERNEL) / max(total, 1)
+        return sum(cost for own, cost in costs if own == name) / max(total, 1)
+
+
+# Plans the loop for one partition of its step.
+Planner = Callable[[Partition], Decision]
 
 
 def decide(
@@ -99,38 +121,80 @@ def decide(
     memory_budget: int | None,
     backends: Sequence[Backend],
     method: Method = "auto",
+    insist: bool = False,
 ) -> Decision:
     """Plans how to run `loop`, with each stage on one of `backends`.
 
     `memory_budget` is the number of bytes that the plan may use beyond a fixed allowance. None
-    means that the caller has turned splitting off.
+    means that the caller has turned splitting off. With `insist`, the answer is about the stages
+    that suit a named `method`, even if it can run none of them.
     """
-    if memory_budget is None and method != KERNEL:
+    if memory_budget is None and method not in NAMED:
         return Decision(None, "split is False")
     if not isinstance(loop.length, int) or loop.length < 2:
         return Decision(None, "it has fewer than two steps, or a symbolic number")
     step, model = StepGraph(loop, inline(loop.body, keep_rules=False)), target.model
     values = [*step.inputs, *(var for eqn in step.eqns for var in eqn.outvars)]
+    on_cpu = target.platform == "cpu"
+    unroll = None if on_cpu or memory_budget is None else _unrolling(loop, step)
     if reason := next(filter(None, map(_unusual_type, values)), None):
-        return Decision(None, f"it has {reason}")
+        return Decision(None, f"it has {reason}", unroll=unroll)
     # Dead-code elimination may have dropped residuals since the budget was set.
     stored = loop.length * nbytes([*step.xs, *step.ys])
     budget = _cost.ALLOWANCE + min(memory_budget or 0, stored * 3 // 2)
+    whole = step
     step = separate_products(loop, merge_concatenations(loop, step), model, budget // 2)
-    plan = partial(_decide_on, loop, step, target, budget, bool(memory_budget), method)
+    step = step if on_cpu else merge_products(loop, step, budget // 2)
+    backends = [backend for backend in backends if backend.is_candidate(target, method)]
+    plan = partial(_decide_on, loop, step, target, budget, bool(memory_budget), method, backends)
+    if method in (PARALLEL, NEWTON) or (method == KERNEL and not on_cpu):
+        bare = plan(bare_partition(step, model))
+        if insist or bare.share_of(method) or (bare.plan and not bare.choices):
+            return bare
+    if not on_cpu:
+        return replace(_for_accelerator(plan, loop, whole, step, target, method), unroll=unroll)
     if method == "sequential":
-        others = [backend for backend in backends if backend.name != KERNEL]
-        return plan(lean_partition(step, model), others)
-    if target.platform == "cpu":
-        moving = None if memory_budget is None else model
-        full = plan(full_partition(step, moving, maps=True), backends)
-        if len(full.choices) > 1 and not all(map(_suits_its_stage, full.choices)):
-            full = plan(full_partition(step, moving, maps=False), backends)
-        if full.kernel_share > (0 if method == KERNEL else _MOSTLY):
-            return full
-        if memory_budget is None:
-            return replace(full, plan=None, reason="split is False")
-    return plan(lean_partition(step, model), backends)
+        return plan(lean_partition(step, model))
+    moving = None if memory_budget is None else model
+    full = plan(full_partition(step, moving, maps=True))
+    if len(full.choices) > 1 and not all(map(_suits_its_stage, full.choices)):
+        full = plan(full_partition(step, moving, maps=False))
+    if full.share_of(KERNEL) > (0 if method == KERNEL else _MOSTLY):
+        return full
+    if memory_budget is None:
+        return replace(full, plan=None, reason="split is False")
+    return plan(lean_partition(step, model))
+
+
+def _unrolling(loop: Scan, step: StepGraph) -> int:
+    rows = _launches.known_bytes([*step.xs, *step.ys])
+    return _launches.chunk_size(step.eqns, loop.length, rows, loop.unroll)
+
+
+def _for_accelerator(
+    plan: Planner, loop: Scan, whole: StepGraph, step: StepGraph, target: Target, method: Method
+) -> Decision:
+    """The quicker of two plans, or none if `whole`, the step as it was given, is as quick."""
+    decisions = [plan(part(step, target.model)) for part in (lean_partition, bare_partition)]
+    times = [(not d.share_of(method), _time(d.plan) if d.plan else inf) for d in decisions]
+    best, (unasked, time) = min(zip(decisions, times, strict=True), key=itemgetter(1))
+    varying = [eqn for eqn in whole.eqns if any(map(whole.varies, eqn.outvars))]
+    unrolled = _launches.step_time(varying, len(whole.ys), _unrolling(loop, whole))
+    if best.plan and unasked and time > _CLEARLY_LESS * unrolled:
+        return replace(best, plan=None, reason="unrolling it needs no more launches")
+    return best
+
+
+def _time(plan: Plan) -> float:
+    """The microseconds that one step is expected to take on an accelerator."""
+    step, inside = plan.step, {eqn for stage in plan.stages for eqn in stage.eqns}
+    outside = [eqn for eqn in step.eqns if eqn not in inside and step.varying_inputs(eqn)]
+    stacks = [var for stage in plan.stages for var in (*stage.reads, *stage.writes)]
+    launches = _launches.launches(outside) + len([*stacks, *step.ys, *plan.accumulators]) + 2
+    traffic = 2 * nbytes(stacks) / _launches.BYTES_PER_MICROSECOND
+    blocks = -(-plan.loop.length // plan.block)
+    per_block = _launches.LAUNCH * launches * blocks / plan.loop.length
+    return sum(choice.time for choice in plan.choices) + traffic + per_block
 
 
 def _suits_its_stage(choice: Choice) -> bool:
@@ -146,32 +210,43 @@ def _decide_on(
     budget: int,
     stores_steps: bool,
     method: Method,
-    partition: Partition,
     backends: Sequence[Backend],
+    partition: Partition,
+    expected: int | None = None,
 ) -> Decision:
-    """Chooses the back ends and the size of a block for one partition of the step."""
+    """Chooses the back ends and the size of a block, which is `expected` to have so many steps."""
     stages, moved, stays = partition.stages, partition.moved, partition.stays
     hoisted = step.sources(step.outputs, step.invariant, also=step.effects)
     copies = sorted(nbytes([var]) for var in hoisted if step.producer(var))
-    budget -= sum(copies[:-1])  # an ordinary scan holds one at a time
+    left = budget - sum(copies[:-1])  # an ordinary scan holds one at a time
     choices: list[Choice] = []
     for stage in stages:
-        task = Task(stage, step, loop, target, budget, bool(moved))
+        task = Task(stage, step, loop, target, left, bool(moved), expected or loop.length)
         choices.append(choose_backend(task, backends, preferred=method))
         if not choices[-1].offers:
             return Decision(None, f"no back end can run its stage {len(choices)}", stays, choices)
-        budget -= choices[-1].estimate.memory
-    asked = any(choice.backend.name == method for choice in choices)
-    if not (moved or asked) and sum(c.task.plain_cost - c.estimate.cost for c in choices) <= 0:
+        left -= choices[-1].estimate.memory
+    asked = [choice.estimate for choice in choices if choice.backend.name == method]
+    gains = moved or asked or sum(c.task.plain_cost - c.estimate.cost for c in choices) > 0
+    # With no stage at all, every step runs at once.
+    at_once = not stages and method in (PARALLEL, NEWTON)
+    if target.platform == "cpu" and not (gains or at_once):
         return Decision(None, "nothing in it gains from moving", stays, choices)
 
     estimates = [choice.estimate for choice in choices]
     wishes = [target.model.full_rows // product.rows for product in moved.values()]
+    wishes += [] if target.platform == "cpu" and not at_once else [_launches.LONG_BLOCK]
     wanted = max([2, *wishes, *(estimate.block for estimate in estimates)])
     per_step = _bytes_per_step(step, stages, summed_by(partition.accumulators))
     per_step += sum(estimate.memory_per_step for estimate in estimates)
-    affordable = budget // max(per_step, 1)
+    floors = [estimate.least_memory for estimate in asked if estimate.least_memory is not None]
+    affordable = max([left, *floors]) // max(per_step, 1)
+    affordable = max(affordable, _NAMED_BLOCK) if floors else affordable
     block = _cost.divisor_near(loop.length, wanted, affordable)
+    if target.platform != "cpu" and expected is None and block < loop.length:
+        # What a back end launches once per block weighs more in a short one.
+        arguments = loop, step, target, budget, stores_steps, method, backends, partition
+        return _decide_on(*arguments, block)
     if block < 2 or (not stores_steps and affordable < _cost.LEAST_BLOCK):
         return Decision(None, "a block of its steps would take too much memory", stays, choices)
     plan = Plan(target, loop, step, choices, partition.accumulators, hoisted, block)

@@ -6,7 +6,7 @@ That costs memory, and is done only where it buys speed.
 
 from gradkit._jaxpr import Scan, inline, kinds, nbytes
 from gradkit.recurrence._schedule import _cost
-from gradkit.recurrence._schedule._backend import KERNEL, Method
+from gradkit.recurrence._schedule._backend import NAMED, Method
 from gradkit.recurrence._schedule._step_graph import StepGraph
 
 _LONGEST = 32
@@ -24,7 +24,7 @@ def segment_length(loop: Scan, target: _cost.Target, method: Method) -> int:
     products = filter(None, (_cost.weight_product(step, eqn) for eqn in step.eqns))
     wishes = [model.full_rows // product.rows for product in products if model.gains(product)]
     for_splitting = min(max(wishes, default=1), _cost.ALLOWANCE // max(per_step, 1))
-    if method == KERNEL:
+    if method in NAMED:
         for_splitting = max(2, _cost.ALLOWANCE // max(per_step, 1))
     length = min(max(1, for_splitting, _SMALL // max(per_step, 1)), _LONGEST)
     return 1 << (length.bit_length() - 1)

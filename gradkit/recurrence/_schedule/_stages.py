@@ -104,16 +104,20 @@ class Cycles:
         """Whether `node` must run one step at a time."""
         return node in self._bound or len(self.members[self.group[node]]) > 1
 
+    def groups_before(self) -> dict[int, set[int]]:
+        """For each component, the others whose values it reads."""
+        return {
+            group: {self.group[earlier] for node in nodes for earlier in self.before[node]}
+            - {group}
+            for group, nodes in self.members.items()
+        }
+
     def levels(self, moved: Collection[JaxprEqn]) -> dict[Node, int]:
         """For each node, the earliest level at which it can run.
 
         Levels run in order. The odd ones are loops, and the `moved` products get even ones.
         """
-        before = {
-            group: {self.group[earlier] for node in nodes for earlier in self.before[node]}
-            - {group}
-            for group, nodes in self.members.items()
-        }
+        before = self.groups_before()
         level: dict[int, int] = {}
         for group in TopologicalSorter(before).static_order():
             node = self.members[group][0]

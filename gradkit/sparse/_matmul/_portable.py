@@ -1,14 +1,20 @@
 """Sparse products in plain JAX, for every platform and dtype.
 
-The entries are taken in chunks, so that no temporary has entries x columns elements.
+No temporary has entries x columns elements. XLA's compiler for GPUs sees to that by fusing each
+gather with what reads it. Elsewhere the entries are taken in chunks. On an accelerator, an SpMM
+with a static pattern runs on the slabs of `_slabs`, and any other adds with a scatter.
 """
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+
+from gradkit.sparse._matmul._slabs import slab_spmm, slabs_of, take
+from gradkit.sparse._pattern import Pattern
 
 # Elements in a chunk's temporaries: what fits a CPU's cache, and what fills an accelerator.
 _CPU_CHUNK, _ACCELERATOR_CHUNK = 2**19, 2**24
@@ -24,7 +30,8 @@ def portable_spmm_sddmm(
     batch: int,
     rows: int,
     is_sorted: bool,
-    on_cpu: bool,
+    platforms: Sequence[str],
+    pattern: Pattern | None,
 ) -> tuple[Array | None, Array | None]:
     """Computes what `native_spmm_sddmm` does, from the same arguments."""
     nnz, width = row.shape[1], x.shape[2]
@@ -32,10 +39,12 @@ def portable_spmm_sddmm(
     out, dots = lax.broadcast(zero, (batch, rows, width)), lax.broadcast(zero, (batch, nnz))
     if not (dots.size and out.size and x.size):
         return out, dots
+    on_cpu, fuses = "cpu" in platforms, {"cuda", "rocm"}.issuperset(platforms)
     budget = _CPU_CHUNK if on_cpu else _ACCELERATOR_CHUNK
     # Under `jax.export` the sizes may be symbolic, and then a fixed guess has to do.
     per_entry = batch * (width + 4) if isinstance(batch * width, int) else 256
-    count = -(-nnz // max(budget // per_entry, 1))
+    most = max(budget // per_entry, 1)
+    count = 1 if fuses else -(-nnz // most)
     size = -(-nnz // count)
     # The barrier keeps XLA from folding arithmetic on a constant pattern, which is slow.
     args = [*lax.optimization_barrier((row, column, value_index)), values, left, x]
@@ -45,9 +54,18 @@ def portable_spmm_sddmm(
     ]
 
     def one_matrix(out: Array, dots: Array, *args: Any) -> Any:
+        by_slabs = None
+        if values is not None and pattern is not None and not on_cpu:
+            _, column, order, weights, _, dense = args
+            limit = None if fuses else most
+            by_slabs = slab_spmm(slabs_of(pattern), column, order, weights, dense, limit)
+            if left is None:
+                return by_slabs, None
         chunk = partial(_chunk, size, is_sorted, on_cpu, *args)
-        state = (None if values is None else out, None if left is None else dots)
-        return chunk(0, state) if count == 1 else lax.fori_loop(0, count, chunk, state)
+        scatters = values is not None and by_slabs is None
+        state = (out if scatters else None, None if left is None else dots)
+        out, dots = chunk(0, state) if count == 1 else lax.fori_loop(0, count, chunk, state)
+        return out if scatters else by_slabs, dots
 
     if batch == 1:
         return jax.tree.map(lambda y: y[None], one_matrix(out[0], dots[0], *args))
@@ -62,24 +80,20 @@ def _chunk(size: int, is_sorted: bool, on_cpu: bool, *args: Any) -> tuple[Any, A
     own = partial(lax.dynamic_slice_in_dim, start_index=start, slice_size=size)
     row, column, rows = own(row), own(column), len(left if out is None else out)
     valid = True if is_sorted else (row >= 0) & (row < rows) & (column >= 0) & (column < len(x))
-    gathered = _take(x, column)
+    gathered = take(x, column)
     if out is not None:
-        weights = _take(values, own(value_index)) if value_index.size else own(values)
+        weights = take(values, own(value_index)) if value_index.size else own(values)
         fresh = jnp.arange(size) >= number * size - start
         out = out.at[jnp.where(valid & fresh, row, rows)].add(
             weights[:, None] * gathered, mode="drop"
         )
     if dots is not None:
-        sums = jnp.where(valid, _row_sums(_take(left, row) * gathered, on_cpu), 0)
+        sums = jnp.where(valid, _row_sums(take(left, row) * gathered, on_cpu), 0)
         if value_index.size:
             dots = dots.at[own(value_index)].set(sums, mode="drop", unique_indices=True)
         else:
             dots = lax.dynamic_update_slice_in_dim(dots, sums, start, 0)
     return out, dots
-
-
-def _take(array: Array, indices: Array) -> Array:
-    return jnp.take(array, indices, 0, mode="clip")
 
 
 def _row_sums(terms: Array, on_cpu: bool) -> Array:

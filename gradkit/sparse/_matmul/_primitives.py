@@ -129,20 +129,26 @@ def kernel_primitive(
         return pick(*(x.update(shape=s, sharding=whole, weak_type=False) for s in (out, dots)))
 
     def lower(
-        lowering: Lowering, *args: Array, shape: Shape, is_sorted: bool, **_: object
+        lowering: Lowering, *args: Array, shape: Shape, is_sorted: bool, pattern: Pattern | None
     ) -> Value:
         # An exported program must run where gradkit is not installed.
         local = lowering.on_cpu and not lowering.for_export
-        kernel: Callable[..., Leaves] = partial(portable_spmm_sddmm, on_cpu=lowering.on_cpu)
+        kernel: Callable[..., Leaves] = partial(
+            portable_spmm_sddmm, platforms=lowering.platforms, pattern=pattern
+        )
         if local and kernels_accept(lowering.avals) and _native.is_available():
             kernel = native_spmm_sddmm
         batch = _batch_size(args)
         return pick(*kernel(*args[:3], *operands(*args[3:]), batch, shape[0], is_sorted))
 
     def run_eagerly(*args: Value, pattern: Pattern | None, **params: object) -> Value:
-        # Only transposition reads the pattern. Without it, patterns of one size share a program.
         with jax.disable_jit(False):
-            return compiled(*args, pattern=None, **params)
+            if pattern is None or jax.default_backend() == "cpu":
+                # A CPU's kernels do not read the pattern, so patterns of one size share a program.
+                return compiled(*args, pattern=None, **params)
+            # The pattern holds its own programs, so that they are freed with it.
+            own = partial(primitive.bind, pattern=pattern, **params)
+            return pattern.derived(name, lambda: jax.jit(own))(*args)
 
     primitive = define(name, impl=run_eagerly, abstract_eval=shapes, lower=lower, **rules)
     compiled = jax.jit(primitive.bind, static_argnames=("shape", "is_sorted", "pattern"))

@@ -1,6 +1,6 @@
 """Answer the planner's questions about running a stage as one kernel, and call that kernel."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -11,7 +11,7 @@ from jax import Array
 from jax.extend.core import Var
 
 from gradkit._core import Aval
-from gradkit._jaxpr import Atom, aval_of, nbytes, nested, stacked_type, variables
+from gradkit._jaxpr import aval_of, nbytes, nested, stacked_type
 from gradkit.recurrence._backends._calls import call_native
 from gradkit.recurrence._backends.cpu_kernel import _jit
 from gradkit.recurrence._backends.cpu_kernel._function import row_bytes, write_module
@@ -19,14 +19,16 @@ from gradkit.recurrence._backends.cpu_kernel._layout import padded_row
 from gradkit.recurrence._backends.cpu_kernel._packing import Packed
 from gradkit.recurrence._backends.cpu_kernel._timing import relative_time, repays_threads
 from gradkit.recurrence._backends.cpu_kernel._tuning import Kernel, tune
-from gradkit.recurrence._kernel import Role, Tensor, UnsupportedError, stage_program
+from gradkit.recurrence._kernel import Role, Tensor, UnsupportedError
 from gradkit.recurrence._schedule import (
     KERNEL,
     Block,
     Estimate,
     Invariant,
+    Method,
     Results,
     Runner,
+    Target,
     Task,
 )
 
@@ -45,10 +47,12 @@ class CpuKernelBackend:
     def __init__(self) -> None:
         self._kernels: WeakKeyDictionary[Task, Kernel | str] = WeakKeyDictionary()
 
+    def is_candidate(self, target: Target, method: Method) -> bool:
+        """It is on a CPU, unless XLA's loop is asked for."""
+        return target.platform == "cpu" and method != "sequential"
+
     def objection(self, task: Task) -> str | None:
         """The reason that there is no kernel for the stage, or None."""
-        if task.target.platform != "cpu":
-            return "it generates code only for CPUs"
         if task.target.exported:
             return "an exported program must run without gradkit"
         if task.target.partitioned:
@@ -97,19 +101,10 @@ class CpuKernelBackend:
 
 
 def _tune(task: Task) -> Kernel:
-    step, stage = task.step, task.stage
-    carry = [(step.carry[index], step.next_carry[index]) for index in stage.carry]
-    outputs: dict[Role, Sequence[Atom]] = {
-        Role.Y: [step.ys[index] for index in stage.ys],
-        Role.WRITE: list(stage.writes),
-    }
-    read = [*(new for _, new in carry), *(atom for eqn in stage.eqns for atom in eqn.invars)]
-    weights = [var for var in variables(read) if var in step.invariant]
-    inputs = {Role.INVARIANT: weights, Role.X: stage.xs, Role.READ: stage.reads}
-    program = stage_program(stage.eqns, carry, inputs, outputs)
+    program = task.program()
     if reason := _jit.obstacle():
         raise UnsupportedError(reason)
-    count = sum(1 for _ in nested(stage.eqns))
+    count = sum(1 for _ in nested(task.stage.eqns))
     most = min(_INSTRUCTIONS + _PER_EQUATION * count, _MOST_INSTRUCTIONS)
     return tune(program, _jit.host(), most)
 

@@ -8,14 +8,16 @@ from jax.extend.core import JaxprEqn
 
 from gradkit._core import Leaves
 from gradkit._jaxpr import bind, nbytes
-from gradkit.recurrence._backends.xla import _weights
+from gradkit.recurrence._backends.xla import _chunks, _weights
 from gradkit.recurrence._backends.xla._pieces import Pieces
 from gradkit.recurrence._schedule import (
     Block,
     Estimate,
     Invariant,
+    Method,
     Results,
     Runner,
+    Target,
     Task,
     empty_stack,
     operation_count,
@@ -32,11 +34,17 @@ class XlaBackend:
 
     name = "xla"
 
+    def is_candidate(self, target: Target, method: Method) -> bool:
+        """It always is, for the stages that the named method cannot run."""
+        return True
+
     def objection(self, task: Task) -> None:
         """There is none, since XLA runs whatever `lax.scan` does."""
 
     def estimate(self, task: Task) -> Estimate:
         """The plain cost, less what the weights' layouts save. The memory is their copies'."""
+        if task.target.platform != "cpu":
+            return _chunks.estimate(task)
         packed, transposed = _weights.choose_layouts(task)
         products = [*packed, *transposed]
         return Estimate(
@@ -47,6 +55,8 @@ class XlaBackend:
 
     def prepare(self, task: Task, invariant: Invariant) -> Runner:
         """Lays the weights out, and returns the loop."""
+        if task.target.platform != "cpu":
+            return partial(_chunks.run, task)
         packed, transposed = _weights.choose_layouts(task)
         products = {eqn: _weights.pack(task.step, eqn, invariant) for eqn in packed}
         products |= {eqn: _weights.transpose(task.step, eqn, invariant) for eqn in transposed}

@@ -1,0 +1,20 @@
+"""The back ends that run all steps of a block at once: `method="parallel"` and `"newton"`.
+
+`_recurrences` cuts a stage's carry into parts that can be solved one after another, and finds how
+the entries of each are coupled. `_affine` recognises a part that is affine in its own state.
+`_solve` finds the states of all steps by Newton's method, in which each iteration is one
+`_linear_scan`. An affine part needs one iteration, and takes a second against rounding. Once the
+states are known, `_backend` runs the step on all of them under `vmap`, for its outputs.
+
+The parallel scan is Blelloch's (1990), as Martin and Cundy (2018) apply it to linear recurrences.
+Newton's method over time is DEER (Lim et al., 2024), and its form with a diagonal Jacobian is
+quasi-DEER (Gonzalez et al., 2024).
+"""
+
+from gradkit.recurrence._backends.parallel._backend import (
+    NewtonBackend,
+    ParallelBackend,
+    is_coupled_elementwise,
+)
+
+__all__ = ["NewtonBackend", "ParallelBackend", "is_coupled_elementwise"]
