@@ -26,6 +26,7 @@ nav:
       - while-loops.md
       - kernels.md
       - splitting.md
+      - parallel.md
   - Sparse:
       - sparse.md
       - embeddings.md
@@ -41,6 +42,7 @@ nav:
       - checkpoints.md
       - scaling.md
   - Background:
+      - accelerators.md
       - performance.md
       - architecture.md
 

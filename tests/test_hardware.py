@@ -167,6 +167,14 @@ def test_lowers_for_tpu_and_cuda(name):
     assert_lowers(with_gradient(fn), *args)
 
 
+@pytest.mark.parametrize("method", ["auto", "parallel", "newton"])
+def test_loops_that_run_in_parallel_lower(method):
+    def run(w, xs):
+        return gk.scan(lambda h, x: (jnp.cos(x @ w) * h + x, h), xs[0], xs, method=method)[1]
+
+    assert_lowers(with_gradient(run), W, XS.repeat(100, 0))
+
+
 def test_a_step_of_fit_lowers():
     optimizer = sparse.lazy(optax.adam(0.1))
     loss = sparse.value_and_row_grad(lambda w, ids: w[ids].sum())

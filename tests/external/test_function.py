@@ -1,5 +1,6 @@
 """Host functions against the same functions in JAX."""
 
+import re
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -209,3 +210,42 @@ def test_other_errors():
             jax.jacfwd(wrap(sine()))(1.0)
     with pytest.raises(TypeError, match="only first derivatives"):
         jax.grad(jax.grad(sine()))(1.0)
+
+
+@pytest.mark.parametrize(("how", "calls"), [("jit", [4]), ("shard_map", [2, 2])])
+def test_on_two_devices_it_runs_where_pure_callback_does(how, calls):
+    mesh = jax.sharding.Mesh(
+        jax.devices("cpu")[:2], ("d",), axis_types=(jax.sharding.AxisType.Auto,)
+    )
+    rows, seen = jax.P("d"), []
+
+    def forward(x):
+        seen.append(len(x))
+        return np.sin(x), x.sum(1)
+
+    def ours(x):
+        like = jax.eval_shape(lambda: (x, x[:, 0]))
+        return external.function(
+            forward, lambda x, out, d: (np.cos(x) * d[0] + d[1][:, None],), out_like=like
+        )(x)
+
+    def theirs(x):
+        return jax.pure_callback(forward, jax.eval_shape(lambda: (x, x[:, 0])), x)
+
+    def placed(fn):
+        return (
+            jax.shard_map(fn, mesh=mesh, in_specs=rows, out_specs=rows)
+            if how == "shard_map"
+            else fn
+        )
+
+    x, annotations = jax.device_put(X, jax.NamedSharding(mesh, rows)), []
+    for fn in ours, theirs:
+        text = jax.jit(placed(fn)).lower(x).as_text()
+        annotations.append(re.findall(r"callback.*(sdy.sharding = .*?>\]>)", text))
+    assert annotations[0] == annotations[1] != []
+    seen.clear()
+    assert_close(jax.device_get(jax.jit(placed(ours))(x)), (np.sin(X), X.sum(1)))
+    assert seen == calls
+    got = jax.jit(jax.grad(lambda x: sum(y.sum() for y in placed(ours)(x))))(x)
+    assert_close(jax.device_get(got), np.cos(X) + 1)

@@ -111,6 +111,21 @@ def test_both_passes_of_a_library_run_as_kernels(make, kernels):
 
 
 @pytest.mark.rank_promotion
+@pytest.mark.parametrize(
+    ("make", "method"),
+    [(rlax_returns, "parallel"), (linen_rnn, "newton"), (dynamax_filter, "newton")],
+)
+def test_both_passes_of_a_library_run_in_parallel(make, method, plans):
+    run, params = make()
+    got, want = (
+        jax.jit(jax.grad(lambda params, fn=fn: score(fn(params))))(params)
+        for fn in (gk.replace_scans(run, method=method), run)
+    )
+    assert_close(got, want)
+    assert sum(any(c.backend.name == method for c in plan.choices) for plan in plans) == 2
+
+
+@pytest.mark.rank_promotion
 @pytest.mark.parametrize("checkpoint", ["auto", gk.Snapshots(4)], ids=str)
 def test_the_weights_in_the_carry_of_nnx_are_not_stored_with_it(checkpoint):
     params, run = nnx_rnn(jnp.ones((1024, 1, H)))

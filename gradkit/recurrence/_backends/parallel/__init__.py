@@ -6,9 +6,7 @@ the entries of each are coupled. `_affine` recognises a part that is affine in i
 `_linear_scan`. An affine part needs one iteration, and takes a second against rounding. Once the
 states are known, `_backend` runs the step on all of them under `vmap`, for its outputs.
 
-The parallel scan is Blelloch's (1990), as Martin and Cundy (2018) apply it to linear recurrences.
-Newton's method over time is DEER (Lim et al., 2024), and its form with a diagonal Jacobian is
-quasi-DEER (Gonzalez et al., 2024).
+Newton's method over time is known as DEER, and its form with a diagonal Jacobian as quasi-DEER.
 """
 
 from gradkit.recurrence._backends.parallel._backend import (
