@@ -8,8 +8,7 @@ sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
 
 
 @pytest.fixture(autouse=True)
-def _users_settings(_optimise_only_training):
-    """The counts are those of XLA's defaults, with products in the GPU's usual precision."""
-    jax.config.update("jax_disable_most_optimizations", False)
+def _users_settings():
+    """Products have the GPU's usual precision, which decides what XLA makes of them."""
     with jax.default_matmul_precision(None), jax.numpy_rank_promotion("allow"):
         yield

@@ -14,6 +14,7 @@ from jax import lax
 import gradkit as gk
 from gradkit import nn
 
+pytestmark = pytest.mark.default_xla
 F32 = partial(jax.ShapeDtypeStruct, dtype=jnp.float32)
 
 

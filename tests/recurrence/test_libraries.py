@@ -116,7 +116,7 @@ def test_both_passes_of_a_library_run_as_kernels(make, kernels):
     [(rlax_returns, "parallel"), (linen_rnn, "newton"), (dynamax_filter, "newton")],
 )
 def test_both_passes_of_a_library_run_in_parallel(make, method, plans):
-    run, params = make()
+    params, run = make()
     got, want = (
         jax.jit(jax.grad(lambda params, fn=fn: score(fn(params))))(params)
         for fn in (gk.replace_scans(run, method=method), run)

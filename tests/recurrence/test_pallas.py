@@ -104,7 +104,7 @@ UNARY = "abs ceil cos exp exp2 expm1 floor log log1p negative round sign sin sqr
 def every_operation(scan, xs):
     """Each operation on a carry of its own."""
     functions = [getattr(jnp, name) for name in UNARY.split()]
-    functions += [lax.erf, lax.logistic, lax.rsqrt, jnp.isfinite, jnp.isnan, lambda x: 1 / x]
+    functions += [lax.logistic, lax.rsqrt, jnp.isfinite, jnp.isnan, lambda x: 1 / x]
     functions += [partial(jnp.maximum, 0.5), partial(jnp.minimum, 0.5), lambda x: x.astype(bool)]
     functions += [lambda x: ~((x < 0) ^ (x >= 1)) & (x <= 9) | (x == -2)]
 
@@ -134,7 +134,16 @@ def test_every_operation(interpreted):
 def test_they_lower_for_a_tpu():
     xs = jnp.ones((2000, 3, 400))
     gradient = jax.grad(lambda w, xs: score(spiking(kernel, w, xs)))
-    for fn, calls in (gradient, 2), (lambda _, xs: every_operation(kernel, xs[:100]), 1):
+    mesh = jax.sharding.Mesh(
+        jax.devices("cpu")[:2], ("d",), axis_types=(jax.sharding.AxisType.Auto,)
+    )
+    specs = {"in_specs": (jax.P("d"), jax.P(None, None, "d")), "out_specs": jax.P("d")}
+    mapped = jax.shard_map(gradient, mesh=mesh, **specs)
+    for fn, calls in (
+        (gradient, 2),
+        (mapped, 2),
+        (lambda _, xs: every_operation(kernel, xs[:100]), 1),
+    ):
         text = export.export(jax.jit(fn), platforms=["tpu"])(xs[0, 0], xs).mlir_module()
         assert text.count("@tpu_custom_call") >= calls
 

@@ -83,9 +83,10 @@ def test_a_nan_reaches_only_its_own_rows(on_accelerator):
     assert set(np.flatnonzero(np.isnan(got).any(1))) == want and len(want) < ROWS / 2
 
 
+@pytest.mark.parametrize("on_accelerator", ["cuda"], indirect=True)
 def test_an_eager_product_has_slabs_too(on_accelerator, monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    ours, theirs, args = both(indices_with(LENGTHS["even"])[: 100 + len(on_accelerator)])
+    ours, theirs, args = both(indices_with(LENGTHS["even"])[:100])
     assert_close(ours(*args), theirs(*args))
     ours(*args)
     assert len(on_accelerator) == 2

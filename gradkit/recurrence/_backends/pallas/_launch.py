@@ -38,7 +38,8 @@ def on_gpu(
 
         def load(slot: Slot, *step: Array) -> Array:
             ref = by_tensor[slot[0]].at[*step, slot[1], lanes]
-            return gpu_load(ref, layout=layout, optimized=False)
+            # Under shard_map, only a result of arithmetic has the type that the loop's carry needs.
+            return gpu_load(ref, layout=layout, optimized=False) * 1
 
         def store(slot: Slot, vector: Array, *step: Array) -> None:
             by_tensor[slot[0]][*step, slot[1], lanes] = plgpu.layout_cast(vector, layout)

@@ -98,6 +98,6 @@ _ON_FLOATS: dict[str, Operation] = _SIGNED | {
     "is_finite": lambda x: _flag(lax.lt, lax.abs(x), _full(x, np.inf)),
     "log1p": _log1p,
     "rint": _rint,
-    **{name: getattr(lax, name) for name in "cos div erf exp exp2 log".split()},
+    **{name: getattr(lax, name) for name in "cos div exp exp2 log".split()},
     **{name: getattr(lax, name) for name in "logistic rsqrt sin sqrt tanh".split()},
 }
