@@ -52,7 +52,7 @@ def test_the_platform_decides():
             jax.debug.print("{}", x)
             return h @ w + x @ w, None
 
-        return gk.scan(step, w, jnp.ones((9, 2, 2)))[0]
+        return gk.scan(step, w, jnp.ones((90, 2, 2)))[0]
 
     on_cpu, on_gpu = (explain(tiny, jnp.eye(2), platform=name) for name in ("cpu", "gpu"))
     assert "not split, since nothing in it gains" in on_cpu and "too small" in on_cpu

@@ -87,6 +87,27 @@ def test_an_iteration_that_is_cut_short_is_finished_by_the_loop(monkeypatch, fin
     assert finished_from()
 
 
+def forward_algorithm(alpha, x):
+    """As in CTC: the states start out impossible, and the last is padding that stays so."""
+    shifted = jnp.concatenate([alpha[-1:], alpha[:-1]])
+    return (jnp.logaddexp(alpha, shifted) + x).at[-1].set(-1e30)
+
+
+SIZES = {
+    "an infinite start": (jnp.maximum, np.full(6, -np.inf, "f")),
+    "a huge start": (jnp.logaddexp, np.full(6, -1e9, "f")),
+    "huge neighbours": (forward_algorithm, np.float32([0, *[-1e30] * 5])),
+    "a steep decay": (lambda h, x: jnp.sin(h) * jnp.exp(x / 9 - 1.2), np.ones(6, "f")),
+}
+
+
+@pytest.mark.parametrize("name", SIZES)
+def test_large_states_do_not_hide_the_errors_of_small_ones(name):
+    (advance, init), xs = SIZES[name], normal(RNG, 60, 6)
+    got, want = (s(lambda h, x: (advance(h, x),) * 2, init, xs)[1] for s in (newton, lax.scan))
+    np.testing.assert_allclose(got, want, rtol=1e-4, atol=0 if "decay" in name else 1e-5)
+
+
 def test_only_a_nan_that_the_loop_meets_is_in_the_result():
     def step(h, x):
         return jnp.sqrt(h - x) + 1, h

@@ -50,7 +50,9 @@ def gradient(scan, step=gated, **options):
         *((mode, 2000 + seed) for mode in ("hvp", "grad of vmap") for seed in range(SEEDS // 10)),
     ],
 )
-def test_random_affine_steps(mode, seed, plans, finished_from):
+def test_random_affine_steps(mode, seed, plans, planned_for, finished_from):
+    if seed % 2:  # where no check could hide a wrong elementwise scan
+        planned_for("gpu")
     run, args = random_problem(seed)
     got, want = (jax.jit(partial(MODES[mode], partial(run, s)))(args) for s in (parallel, lax.scan))
     assert_close(got, want, 2e-3 if mode == "hvp" else 2e-4)
@@ -159,6 +161,16 @@ def test_overflow_and_nan_are_the_loops(platform, planned_for, finished_from):
     for lane, name in enumerate(extremes()):
         np.testing.assert_allclose(got[:, lane], want[:, lane], rtol=1e-5, err_msg=name)
     assert bool(finished_from()) == (platform == "cpu")  # which checks its states
+
+
+def test_a_nan_that_is_overwritten_is_gone_with_no_check(planned_for):
+    def step(buffers, i):
+        first, second = buffers
+        return (first.at[i % 4].set(1), lax.dynamic_update_slice(second, jnp.ones(4), [i])), None
+
+    planned_for("gpu")
+    got, _ = parallel(step, (jnp.full(4, jnp.nan),) * 2, jnp.arange(40))
+    assert_close(got, (jnp.ones(4),) * 2)
 
 
 def test_truncation_stops_a_nan_cotangent_with_no_check(planned_for):

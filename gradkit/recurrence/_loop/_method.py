@@ -16,7 +16,7 @@ from gradkit.recurrence._schedule import (
 
 _ADVICE = {
     "kernel": """With method="auto", XLA's loop runs what a kernel cannot.""",
-    "parallel": 'method="auto" runs any step, and method="newton" a nonlinear one in parallel.',
+    "parallel": 'method="auto" runs any step, and method="newton" most nonlinear ones.',
     "newton": 'method="auto" runs any step.',
 }
 

@@ -25,7 +25,7 @@ LONG_BLOCK = 256
 _FUSED = kinds.CHEAP | kinds.DATA_MOVEMENT | kinds.ELEMENTWISE | kinds.GATHER | kinds.KEY_WRAPS
 _FUSED_PER_KERNEL = 100
 # With more equations than this in a chunk, its steps get no more than the usual unrolling.
-_CHUNK_EQUATIONS, _LONGEST_CHUNK = 1200, 32
+_CHUNK_EQUATIONS, _LONGEST_CHUNK = 1200, 20
 # A step with so many equations, or that takes so long, is not worth compiling several times.
 _MOST_EQUATIONS, _SLOWEST = 2000, 1000
 
@@ -60,7 +60,8 @@ def chunk_size(eqns: Sequence[JaxprEqn], length: int, row_bytes: int, unroll: in
     if length < 2 * USUAL_CHUNK:
         return length
     room = min(_CHUNK_EQUATIONS // max(len(inside), 1), 2 * ALLOWANCE // max(row_bytes, 1))
-    longest = _LONGEST_CHUNK // (2 if any(map(needs_launch, inside)) else 1)
+    # XLA's time to compile anything else, such as a stencil, grows steeply with the chunk.
+    longest = _LONGEST_CHUNK if all(eqn in kinds.ELEMENTWISE | kinds.VIEWS for eqn in inside) else 0
     most = min(max(min(room, longest), USUAL_CHUNK + 2), length // 2)
     sizes = range(USUAL_CHUNK, most + 1)
     return min(sizes, key=lambda size: math.ceil(length / size) * (1.5 if length % size else 1))

@@ -30,7 +30,8 @@ def operation(op: str, operands: Sequence[np.dtype], result: np.dtype) -> Operat
         return _conversion(operands[0], result)
     own = {BOOL: _ON_FLAGS, FLOAT: _ON_FLOATS, INT: _ON_INTEGERS}[operands[-1]]
     if (found := (_ON_ANY | own).get(op)) is None:
-        raise UnsupportedError(f"Pallas has no {op} of {operands[-1]}")
+        use = ", which a complex division needs" if op == "bitcast" else ""
+        raise UnsupportedError(f"Pallas has no {op} of {operands[-1]}{use}")
     return found
 
 

@@ -57,7 +57,7 @@ class ParallelBackend:
         floats = [part for part in parts if part.is_inexact]
         for part in floats or parts:
             if part.is_cyclic and part.nonlinearity:
-                return f"the step is not affine: it {part.nonlinearity}"
+                return f"the step is not recognised as affine: it {part.nonlinearity}"
             if part.is_cyclic and not _is_affine(part):
                 most = f"{WIDEST_BLOCK} can be" if floats else "only floating-point ones can be"
                 return f"{part.width} entries of the carry depend on each other, and {most} solved"
@@ -175,9 +175,9 @@ def _width(part: Recurrence) -> int:
 def _bytes_per_step(part: Recurrence) -> int:
     state = nbytes(part.state)
     if _is_affine(part) or not part.is_inexact:
-        return (2 * _width(part) + 1) * state
+        return (2 * _width(part) + 3) * state
     made = nbytes(var for eqn in part.eqns if needs_launch(eqn) for var in eqn.outvars)
-    return (2 * _width(part) + 3) * state + _width(part) * made
+    return (2 * _width(part) + 5) * state + _width(part) * made
 
 
 def _run(task: Task, parts: list[Recurrence], block: Block) -> Results:

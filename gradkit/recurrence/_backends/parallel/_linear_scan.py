@@ -40,11 +40,14 @@ class Diagonal(NamedTuple):
     Attributes:
         factor: An array like the state.
         exponent: Integers like the state, or None for zeros.
+        third: 2 ** exponent, or the nearest normal number. Three such factors can take any finite
+            number to any other.
         linked: False where a step drops its state, even a NaN, as a reset does. None means True.
     """
 
     factor: Array
     exponent: Array | None = None
+    third: Array | None = None
     linked: Array | None = None
 
     @property
@@ -53,10 +56,8 @@ class Diagonal(NamedTuple):
 
     def times(self, state: Array) -> Array:
         state = self.factor * state
-        if self.exponent is not None:
-            # Three finite powers of 2 can take any finite number to any other.
-            third = _power_of_two(self.exponent, state)
-            state = reduce(_scaled, [third] * 3, state)
+        if self.third is not None:
+            state = reduce(_scaled, [self.third] * 3, state)
         return (
             state if self.linked is None else lax.select(self.linked, state, jnp.zeros_like(state))
         )
@@ -64,11 +65,12 @@ class Diagonal(NamedTuple):
     def joined(self) -> Self:
         linked = None if self.linked is None else self.linked.all(1)
         if not jnp.issubdtype(self.factor.dtype, jnp.inexact):
-            return type(self)(self.factor.prod(1, dtype=self.factor.dtype), None, linked)
+            return type(self)(self.factor.prod(1, dtype=self.factor.dtype), linked=linked)
         factors, shifts = _normalised(self.factor)
         factor, shift = _normalised(factors.prod(1))
         shifts = shifts if self.exponent is None else shifts + self.exponent
-        return type(self)(factor, shift + shifts.sum(1, dtype=shift.dtype), linked)
+        exponent = shift + shifts.sum(1, dtype=shift.dtype)
+        return type(self)(factor, exponent, _power_of_two(exponent, factor), linked)
 
 
 def _normalised(x: Array) -> tuple[Array, Array]:

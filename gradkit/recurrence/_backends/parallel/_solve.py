@@ -7,7 +7,7 @@ from the first that is off by more than rounding, the steps run one at a time.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
 
 import jax
 import jax.numpy as jnp
@@ -34,8 +34,10 @@ WIDEST_BLOCK = 32
 MOST_ITERATIONS = 100
 # The residuals that end the iteration, and that pass the check, in units of the dtype's epsilon.
 _CONVERGED, _ACCEPTED = 8, 32
-# A residual is judged by the size of so many recent states, as a single one may be near zero.
-_RECENT = 4
+# The number of steps on either side whose states count as a state's neighbours.
+_NEAR = 4
+# These pass on a NaN in any entry that they read. Other equations may drop an entry.
+_KEEPS_NAN = kinds.ARITHMETIC | kinds.IDENTITIES | kinds.VIEWS
 _KEEPS_PLACES = kinds.ELEMENTWISE | kinds.RESHAPE | kinds.SQUEEZE
 
 
@@ -137,7 +139,7 @@ class Solver:
         if own.width > 1:
             return Blocks(self._each_step(lambda row: self._matrix(partial(linear, row=row))))
         factor = self._each_step(partial(linear, lax.full_like(self._start, 1)))
-        if not (own.is_inexact and any(eqn in kinds.SELECT for eqn in own.eqns)):
+        if not own.is_inexact or all(eqn in _KEEPS_NAN for eqn in own.eqns):
             return Diagonal(factor)
         spoilt = self._each_step(partial(linear, lax.full_like(self._start, jnp.nan)))
         return Diagonal(factor, linked=jnp.isnan(spoilt))
@@ -181,17 +183,26 @@ class Solver:
         return Blocks(a) if is_whole else Diagonal(a)
 
     def _are_settled(self, states: Array, images: Array, epsilons: int) -> Array:
-        """For each step, whether its state is within rounding of what the step gives."""
+        """For each step, whether its state is within rounding of what the step gives.
+
+        An entry near zero is often a difference of larger numbers, and has their rounding errors.
+        So it is judged by the size of its neighbours in time and in its block, if that is greater.
+        """
         info = jnp.finfo(states.dtype)
         sizes = jnp.where(jnp.isfinite(states), jnp.abs(states), 0)
-        whole, ones = jnp.concatenate([jnp.abs(self._start)[None], sizes]), [1] * (sizes.ndim - 1)
-        padding = [(_RECENT - 2, 0), *[(0, 0)] * len(ones)]
-        scale = lax.reduce_window(whole, -np.inf, lax.max, [_RECENT, *ones], [1, *ones], padding)
-        if self._recurrence.width > 1:
-            # An entry takes on rounding errors from the others in its block, but may have a much
-            # smaller unit than they have.
-            scale = jnp.minimum(scale.max(1, keepdims=True), sizes.max(0, keepdims=True))
-        allowed = epsilons * (info.eps * scale + info.tiny)
+        ones, others = [1] * (sizes.ndim - 1), [(0, 0)] * (sizes.ndim - 1)
+        nearby = jnp.pad(
+            sizes.max(1, keepdims=True), [(_NEAR, _NEAR), *others], constant_values=np.inf
+        )
+        nearby = lax.reduce_window(
+            nearby, -np.inf, lax.max, [_NEAR + 1, *ones], [1, *ones], "VALID"
+        )
+        # They must be large both before and after it, or a state that decays would go unchecked.
+        # An entry may also have a much smaller unit than the others in its block.
+        usual = reduce(jnp.minimum, [nearby[:-_NEAR], nearby[_NEAR:], sizes.max(0, keepdims=True)])
+        if self._recurrence.nonlinearity:
+            usual = jnp.minimum(usual, 1)  # a neighbour may stand for infinity, as -1e30 does
+        allowed = epsilons * (info.eps * jnp.maximum(sizes, usual) + info.tiny)
         return (jnp.abs(images - states) <= allowed).all(tuple(range(1, states.ndim)))
 
     def _finished(self, states: Array) -> Array:
