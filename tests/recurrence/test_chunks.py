@@ -11,7 +11,7 @@ from jax import lax
 import gradkit as gk
 from gradkit._jaxpr import kinds
 from gradkit.recurrence import explain
-from gradkit.recurrence._schedule import _launches, _plan
+from gradkit.recurrence._schedule import _accelerators, _launches
 from tests.helpers import assert_close, normal, score
 from tests.recurrence import affine_steps, kernel_steps, random_steps
 from tests.recurrence.test_random_steps import MODES, SEEDS
@@ -30,7 +30,7 @@ def _on_a_gpu(planned_for):
     "steps", [affine_steps, kernel_steps, random_steps], ids=["affine", "lanes", "dense"]
 )
 def test_random_steps(steps, seed, plans, monkeypatch):
-    monkeypatch.setattr(_plan, "_CLEARLY_LESS", np.inf)  # these loops are too short to gain
+    monkeypatch.setattr(_accelerators, "_CLEARLY_LESS", np.inf)  # these loops are too short to gain
     # XLA's compiler for CPUs takes exponential time on a long chunk of a stencil.
     monkeypatch.setattr(_launches, "USUAL_CHUNK", 2)
     run, args = steps.random_problem(seed)

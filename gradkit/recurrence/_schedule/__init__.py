@@ -30,6 +30,7 @@ from gradkit.recurrence._schedule._cost import (
     operation_count,
     weight_product,
 )
+from gradkit.recurrence._schedule._decision import Decision, Plan
 from gradkit.recurrence._schedule._explain import describe
 from gradkit.recurrence._schedule._in_place import add_in_place
 from gradkit.recurrence._schedule._launches import (
@@ -40,7 +41,7 @@ from gradkit.recurrence._schedule._launches import (
     needs_launch,
     step_time,
 )
-from gradkit.recurrence._schedule._plan import Decision, Plan, decide
+from gradkit.recurrence._schedule._plan import decide
 from gradkit.recurrence._schedule._segments import segment_length
 from gradkit.recurrence._schedule._stacks import empty_stack, put_rows, take_rows
 from gradkit.recurrence._schedule._stages import Cycles

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 
 from gradkit._jaxpr import Scan, aval_of, kinds, name_of, summary_of
-from gradkit.recurrence._schedule._plan import Decision
+from gradkit.recurrence._schedule._decision import Decision
 
 
 def describe(loop: Scan, decision: Decision) -> str:

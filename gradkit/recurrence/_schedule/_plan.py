@@ -11,19 +11,17 @@ The memory budget goes first to copies of weights, then to what the back ends ho
 sets the number of steps in a block.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
-from math import inf
-from operator import itemgetter
 
 import jax
 from jax import export
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import Var
 
 from gradkit._jaxpr import Scan, aval_of, inline, kinds, nbytes, variables
 from gradkit.recurrence._schedule import _cost, _launches
-from gradkit.recurrence._schedule._accumulators import Accumulator
+from gradkit.recurrence._schedule._accelerators import fewest_launches, unrolling
 from gradkit.recurrence._schedule._backend import (
     KERNEL,
     NAMED,
@@ -36,6 +34,7 @@ from gradkit.recurrence._schedule._backend import (
 from gradkit.recurrence._schedule._choice import Choice, choose_backend
 from gradkit.recurrence._schedule._concatenations import merge_concatenations, separate_products
 from gradkit.recurrence._schedule._cost import Target
+from gradkit.recurrence._schedule._decision import Decision, Plan
 from gradkit.recurrence._schedule._merged_products import merge_products
 from gradkit.recurrence._schedule._partition import (
     Partition,
@@ -52,67 +51,8 @@ from gradkit.recurrence._schedule._step_graph import (
 
 # Full stages slow XLA's loop down, so they are kept only if kernels get this share of their work.
 _MOSTLY = 0.8
-# The counts of launches are rough, so a plan must promise this share of an unrolled scan's time.
-_CLEARLY_LESS = 0.8
 # In a shorter block, a method that the caller has named would be pointless.
 _NAMED_BLOCK = 32
-
-
-@dataclass(frozen=True)
-class Plan:
-    """How to run a loop in blocks of steps.
-
-    Attributes:
-        target: The machine that the plan is for.
-        loop: The loop as it was traced.
-        step: The graph of its step, which the other attributes refer to.
-        choices: The stages in the order they run, each with its back end.
-        accumulators: The carries that are updated once per block.
-        hoisted: The values that are computed once, before the first block.
-        block: The number of steps in a block.
-    """
-
-    target: Target
-    loop: Scan
-    step: StepGraph
-    choices: list[Choice]
-    accumulators: list[Accumulator]
-    hoisted: list[Var]
-    block: int
-
-    @property
-    def stages(self) -> list[Stage]:
-        """The loops within a block. All other equations run once per block."""
-        return [choice.task.stage for choice in self.choices]
-
-
-@dataclass(frozen=True)
-class Decision:
-    """A plan, or else the `reason` that the loop runs as an ordinary scan.
-
-    Attributes:
-        stays: For each product, effect and inner loop in the step, the reason that it would stay
-            in a stage, or None if it is free to leave.
-        choices: What the back ends answered about each stage, even if no plan came of it.
-        unroll: Without a plan, how many steps to unroll in place of the loop's own `unroll`.
-    """
-
-    plan: Plan | None
-    reason: str = ""
-    stays: dict[JaxprEqn, str | None] = field(default_factory=dict)
-    choices: list[Choice] = field(default_factory=list)
-    unroll: int | None = None
-
-    def share_of(self, name: str) -> float:
-        """How much of the stages' work the plan gives to the back end of this name, from 0 to 1."""
-        choices = self.plan.choices if self.plan else []
-        costs = [(choice.backend.name, choice.task.plain_cost + 1) for choice in choices]
-        total = sum(cost for _, cost in costs)
-        return sum(cost for own, cost in costs if own == name) / max(total, 1)
-
-
-# Plans the loop for one partition of its step.
-Planner = Callable[[Partition], Decision]
 
 
 def decide(
@@ -136,7 +76,7 @@ def decide(
     step, model = StepGraph(loop, inline(loop.body, keep_rules=False)), target.model
     values = [*step.inputs, *(var for eqn in step.eqns for var in eqn.outvars)]
     on_cpu = target.platform == "cpu"
-    unroll = None if on_cpu or memory_budget is None else _unrolling(loop, step)
+    unroll = None if on_cpu or memory_budget is None else unrolling(loop, step)
     if reason := next(filter(None, map(_unusual_type, values)), None):
         return Decision(None, f"it has {reason}", unroll=unroll)
     # Dead-code elimination may have dropped residuals since the budget was set.
@@ -152,7 +92,7 @@ def decide(
         if insist or bare.share_of(method) or (bare.plan and not bare.choices):
             return bare
     if not on_cpu:
-        return replace(_for_accelerator(plan, loop, whole, step, target, method), unroll=unroll)
+        return replace(fewest_launches(plan, loop, whole, step, target, method), unroll=unroll)
     if method == "sequential":
         return plan(lean_partition(step, model))
     moving = None if memory_budget is None else model
@@ -164,37 +104,6 @@ def decide(
     if memory_budget is None:
         return replace(full, plan=None, reason="split is False")
     return plan(lean_partition(step, model))
-
-
-def _unrolling(loop: Scan, step: StepGraph) -> int:
-    rows = _launches.known_bytes([*step.xs, *step.ys])
-    return _launches.chunk_size(step.eqns, loop.length, rows, loop.unroll)
-
-
-def _for_accelerator(
-    plan: Planner, loop: Scan, whole: StepGraph, step: StepGraph, target: Target, method: Method
-) -> Decision:
-    """The quicker of two plans, or none if `whole`, the step as it was given, is as quick."""
-    decisions = [plan(part(step, target.model)) for part in (lean_partition, bare_partition)]
-    times = [(not d.share_of(method), _time(d.plan) if d.plan else inf) for d in decisions]
-    best, (unasked, time) = min(zip(decisions, times, strict=True), key=itemgetter(1))
-    varying = [eqn for eqn in whole.eqns if any(map(whole.varies, eqn.outvars))]
-    unrolled = _launches.step_time(varying, len(whole.ys), _unrolling(loop, whole))
-    if best.plan and unasked and time > _CLEARLY_LESS * unrolled:
-        return replace(best, plan=None, reason="unrolling it needs no more launches")
-    return best
-
-
-def _time(plan: Plan) -> float:
-    """The microseconds that one step is expected to take on an accelerator."""
-    step, inside = plan.step, {eqn for stage in plan.stages for eqn in stage.eqns}
-    outside = [eqn for eqn in step.eqns if eqn not in inside and step.varying_inputs(eqn)]
-    stacks = [var for stage in plan.stages for var in (*stage.reads, *stage.writes)]
-    launches = _launches.launches(outside) + len([*stacks, *step.ys, *plan.accumulators]) + 2
-    traffic = 2 * nbytes(stacks) / _launches.BYTES_PER_MICROSECOND
-    blocks = -(-plan.loop.length // plan.block)
-    per_block = _launches.LAUNCH * launches * blocks / plan.loop.length
-    return sum(choice.time for choice in plan.choices) + traffic + per_block
 
 
 def _suits_its_stage(choice: Choice) -> bool:

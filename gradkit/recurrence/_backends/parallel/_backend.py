@@ -72,9 +72,8 @@ class ParallelBackend:
         for part in parts:
             if part.is_inexact or _is_affine(part):
                 passes = 1 if _is_affine(part) else MOST_ITERATIONS / 10
-                count += passes * _LAUNCHES * (1 + math.log2(_width(part))) + 4 * launches(
-                    part.eqns
-                )
+                count += passes * _LAUNCHES * (1 + math.log2(_width(part)))
+                count += 4 * launches(part.eqns)
                 time += passes * _PASSES * _width(part) * nbytes(part.state) / BYTES_PER_MICROSECOND
             else:
                 time += step_time(part.eqns, len(part.places), 1)
