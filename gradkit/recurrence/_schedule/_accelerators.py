@@ -41,7 +41,7 @@ def fewest_launches(
     decisions = [plan(part(step, target.model)) for part in (lean_partition, bare_partition)]
     times = [(not d.share_of(method), _time(d.plan) if d.plan else inf) for d in decisions]
     best, (unasked, time) = min(zip(decisions, times, strict=True), key=itemgetter(1))
-    varying = [eqn for eqn in whole.eqns if any(map(whole.varies, eqn.outvars))]
+    varying = [eqn for eqn in whole.eqns if eqn.effects or any(map(whole.varies, eqn.outvars))]
     unrolled = _launches.step_time(varying, len(whole.ys), unrolling(loop, whole))
     if best.plan and unasked and time > _CLEARLY_LESS * unrolled:
         return replace(best, plan=None, reason="unrolling it needs no more launches")

@@ -63,6 +63,14 @@ def _floor(x: Array) -> Array:
     return lax.select(_rint(x) > x, _rint(x) - 1, _rint(x))
 
 
+def _ceil(x: Array) -> Array:
+    return -_floor(-x)
+
+
+def _is_finite(x: Array) -> Array:
+    return _flag(lax.lt, lax.abs(x), _full(x, np.inf))
+
+
 def _log1p(x: Array) -> Array:
     """Near zero, by the series of 2 atanh(x / (2 + x)), since 1 + x would lose digits."""
     ratio = x / (x + 2)
@@ -93,12 +101,7 @@ _SIGNED = {"sign": _sign, **{name: getattr(lax, name) for name in "abs add neg s
 _ON_FLAGS: dict[str, Operation] = _BITWISE | {"add": lax.bitwise_or, "not": lambda x: x ^ 1}
 _ON_INTEGERS: dict[str, Operation] = _BITWISE | _SIGNED | {"not": lambda x: x ^ -1}
 _ON_FLOATS: dict[str, Operation] = _SIGNED | {
-    "ceil": lambda x: -_floor(-x),
-    "expm1": _expm1,
-    "floor": _floor,
-    "is_finite": lambda x: _flag(lax.lt, lax.abs(x), _full(x, np.inf)),
-    "log1p": _log1p,
-    "rint": _rint,
+    **{fn.__name__[1:]: fn for fn in (_ceil, _expm1, _floor, _is_finite, _log1p, _rint)},
     **{name: getattr(lax, name) for name in "cos div exp exp2 log".split()},
     **{name: getattr(lax, name) for name in "logistic rsqrt sin sqrt tanh".split()},
 }
