@@ -19,15 +19,15 @@ demo: $(DEMO)/ready
 	$(DEMO)/bin/gradkit demo $(ARGS)
 
 test: $(CORE)/ready
-	$(CORE)/bin/python -m pytest -n 2 --suite core -m "not slow" $(ARGS)
+	$(CORE)/bin/python -m pytest -n 2 --suite core -m "not slow and not long" $(ARGS)
 
 # The tests that need PyTorch, Flax, Equinox or a simulator. Neither other target runs any of them.
 test-peers: $(DEV)/ready
 	$(DEV)/bin/python -m pytest -n 2 --suite peers $(ARGS)
 
-# The tests that train models on public data, start processes, or try hundreds of cases.
+# The tests that train models on public data, start processes, or compile many programs.
 test-slow: $(CORE)/ready
-	$(CORE)/bin/python -m pytest -n 2 --suite core -m slow $(ARGS)
+	$(CORE)/bin/python -m pytest -n 2 --suite core -m "slow or long" $(ARGS)
 
 # Compiles for an H100, and needs no GPU. Its jax needs Python 3.12: make test-h100 PYTHON=python3.12
 test-h100 launches: export JAX_PLATFORMS := cpu

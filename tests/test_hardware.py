@@ -251,6 +251,7 @@ ROWS = P(None, "rows")
 @pytest.mark.parametrize(
     "name", ["scan", "truncate", "Sliding", "mask and reset", "lstm", "losses", "tbptt"]
 )
+@pytest.mark.long
 def test_a_sharded_batch_is_never_gathered(name, monkeypatch):
     """The weight is wide enough for the loops to be split, and 12 steps take several blocks."""
     args = normal(rng, 384, 384, scale=0.03), normal(rng, 12, 64, 384)

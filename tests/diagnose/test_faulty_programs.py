@@ -14,6 +14,7 @@ def line_to_blame(make):
 
 
 @pytest.mark.parametrize("name", faulty.PROGRAMS)
+@pytest.mark.long
 def test_blames_the_line_and_step_and_passes_the_mended_form(name):
     make, expected = faulty.PROGRAMS[name]
     found = gk.find_nan(*make(0.0))

@@ -155,6 +155,7 @@ REFUSED = {
 
 
 @pytest.mark.parametrize("why", REFUSED)
+@pytest.mark.long
 def test_a_step_that_no_kernel_can_hold_is_refused_or_left_to_xla(why, kernels):
     def run(xs, **options):
         return gk.scan(lambda h, x: (REFUSED[why](h + x), None), xs[0], xs, **options)[0]

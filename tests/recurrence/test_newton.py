@@ -42,6 +42,7 @@ def test_random_steps(steps, mode, seed, plans):
 # A block of more than 32 entries gets only the diagonal of its Jacobian.
 @pytest.mark.default_xla
 @pytest.mark.parametrize(("cell", "width"), [("gru", 4), ("gru", 48), ("lstm", 24)])
+@pytest.mark.long
 def test_cells_converge_in_far_fewer_iterations_than_steps(cell, width, plans, finished_from):
     params = getattr(nn, f"{cell}_init")(jax.random.key(0), width, width)
     xs = normal(RNG, 4 * _solve.MOST_ITERATIONS, 2, width)

@@ -97,12 +97,14 @@ EACH = {
 
 
 @pytest.mark.parametrize("name", EACH)
+@pytest.mark.long
 def test_each_option(name, split_everything):
     length, options = EACH[name]
     check(np.random.default_rng(0), length, **options)
 
 
 @pytest.mark.parametrize("seed", range(5 * int(os.environ.get("GRADKIT_SEEDS", 3))))
+@pytest.mark.long
 def test_combinations(seed, split_everything, monkeypatch):
     rng = np.random.default_rng(seed)
     length, k, more = int(rng.integers(1, 12)), int(rng.integers(1, 5)), int(rng.integers(3))

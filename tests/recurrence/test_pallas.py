@@ -62,6 +62,7 @@ def interpreted(platform):
 
 @pytest.mark.parametrize("seed", range(SEEDS // 3))
 @pytest.mark.parametrize("steps", [affine_steps, kernel_steps], ids=["affine", "lanes"])
+@pytest.mark.long
 def test_random_steps(steps, seed, interpreted):
     run, args = steps.random_problem(seed + 1)
     got, kernels = interpreted(partial(MODES["grad"], partial(run, kernel)), args)
@@ -120,6 +121,7 @@ def every_operation(scan, xs):
     return scan(step, [xs[0]] * (len(functions) + 1), xs)[1]
 
 
+@pytest.mark.long
 def test_every_operation(interpreted):
     special = [0, 0.5, 1, 1.5, 2, 2.5, np.inf, np.nan]
     xs = np.concatenate([special, np.geomspace(1e-12, 60, 120)]).astype("f") * np.float32(

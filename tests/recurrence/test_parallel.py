@@ -88,6 +88,7 @@ MODELS = {
 
 @pytest.mark.default_xla
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.long
 def test_models_run_in_parallel_in_both_passes(name, plans, finished_from):
     (step, h, remark), xs = MODELS[name], normal(RNG, 50, B, H)
     assert_close(gradient(parallel, step)(W, h, xs), gradient(lax.scan, step)(W, h, xs))

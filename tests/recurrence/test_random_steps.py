@@ -61,6 +61,7 @@ CASES = [
 
 @pytest.mark.against_lax_scan
 @pytest.mark.parametrize(("mode", "seed"), CASES)
+@pytest.mark.long
 def test_equals_lax_scan(mode, seed, split_everything):
     run, args = random_problem(seed, reverse_only=mode not in FORWARD)
     got, want = (jax.jit(partial(MODES[mode], partial(run, s)))(args) for s in (gk.scan, lax.scan))

@@ -119,6 +119,7 @@ def expected(mode):
 
 
 @pytest.mark.parametrize("mode", MODES.values(), ids=MODES.keys())
+@pytest.mark.long
 def test_every_mode(mode, make):
     assert_close(jax.jit(mode(partial(CASE.ours, make)))(*CASE.args), expected(mode))
 

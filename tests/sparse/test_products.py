@@ -107,6 +107,7 @@ def expected(mode):
 
 
 @pytest.mark.parametrize(("turn", "mode"), list(enumerate(MODES.values())), ids=MODES.keys())
+@pytest.mark.long
 def test_every_mode(turn, mode, path):
     """Each mode meets both kinds of tensor and both paths, paired in turn."""
     make = KINDS["static" if turn % 2 == (path == "native") else "dynamic"]

@@ -35,6 +35,7 @@ def derived(f):
 @pytest.mark.parametrize(
     ("shape", "count", "nnz"), [((7, 3), 6, 15), ((7,), 1, 4), ((4, 2, 3), 9, 5), ((3, 2), 2, 0)]
 )
+@pytest.mark.long
 def test_against_dense_arithmetic(shape, count, nnz, path):
     rng = np.random.default_rng(nnz)
     pairs, x = random_indices(rng, (count, shape[0]), nnz), normal(rng, *shape)
