@@ -14,6 +14,7 @@ from jax import lax
 
 import gradkit as gk
 from gradkit import external, nn, sparse
+from gradkit.recurrence._schedule import _accelerators
 from tests.helpers import assert_close, normal
 
 FLAGS = ["jax_remat3", "jax_custom_vjp3", "jax_custom_jvp3"]
@@ -128,7 +129,8 @@ def test_check_grad(make):
 @pytest.mark.against_lax_scan
 @RULED
 @pytest.mark.parametrize("options", [{}, {"checkpoint": 4}], ids=["plain", "checkpoint"])
-def test_a_split_scan(make, options):
+def test_a_split_scan(make, options, monkeypatch):
+    monkeypatch.setattr(_accelerators, "_CLEARLY_LESS", np.inf)  # these loops are too short to gain
     fn = make()
 
     def loss(scan, w):
