@@ -68,6 +68,11 @@ def has_mosaic_gpu() -> bool:
     return jax.__version_info__ >= (0, 11)
 
 
+def joins_constants() -> bool:
+    """Whether XLA computes `x + c + d` as `x + (c + d)` for constants, and products likewise."""
+    return jax.__version_info__ < (0, 12)
+
+
 def uses_scan3() -> bool:
     """Whether `lax.scan` is the one of the flag jax_scan3, which always runs forward."""
     return jax.config.values.get("jax_scan3", False)

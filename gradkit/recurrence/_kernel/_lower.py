@@ -21,6 +21,7 @@ from gradkit._jaxpr import (
     Solve,
     aval_of,
     control_flow,
+    joins_constants,
     kinds,
     name_of,
     trace,
@@ -196,7 +197,7 @@ class Lowerer:
     def _arithmetic(self, op: str, x: View, y: View) -> View:
         """An operation, with constants c and d treated as XLA treats them, so that it rounds alike.
 
-        x / c becomes x * (1 / c). (x * c) * d becomes x * (c * d), and likewise for sums.
+        x / c becomes x * (1 / c). Before jax 0.12, (x * c) * d becomes x * (c * d), and so do sums.
         """
         if op in ("add", "mul") and isinstance(x.source, Constant):
             x, y = y, x
@@ -213,7 +214,7 @@ class Lowerer:
                 joined = number + earlier[1] if op == "add" else number * earlier[1]
                 x, number = (earlier[0], joined) if _is_normal(joined) else (x, number)
         result = self._tape.map(op, x, View.full(number, x.dtype))
-        if op != "div":
+        if op != "div" and joins_constants():
             self._with_constant[op, result] = x, number
         return result
 
