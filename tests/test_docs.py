@@ -160,6 +160,9 @@ def mistakes():
         ),
         "Make it static": lambda: jax.jit(lambda k: scan(truncate=k))(2),
         "checkpoint is ignored": lambda: scan(noisy, checkpoint=2),
+        "cannot run any part of this loop": lambda: scan(
+            lambda h, x: (jnp.sin(h[::-1]) * h + x, h), method="parallel"
+        ),
         "does not work for lax.while_loop": lambda: doubling(jax.lax.while_loop, lambda: 2),
         "runs its steps again": lambda: doubling(gk.while_loop, lambda: noisy(1, 0)[0] + 2),
         "cannot be run again": lambda: doubling(gk.while_loop, lambda: jax.new_ref(2.0)[...]),
