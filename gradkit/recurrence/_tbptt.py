@@ -1,6 +1,7 @@
 """`gk.tbptt`: a loop over windows, each of which takes its own gradient and adds it to a sum."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -9,6 +10,7 @@ from jax import Array, lax
 
 from gradkit._core import Carry, PyTree
 from gradkit._jaxpr import in_blocks, pointing_to_reverse_mode, steps_from, varying, varying_axes
+from gradkit.recurrence._models import JittedOnModels
 from gradkit.recurrence._options import (
     check_concrete_length,
     checked_flags,
@@ -63,7 +65,8 @@ def tbptt(
         A jitted function `(params, carry, xs, mask=None, reset=None, reset_to=None)` that returns
         `((loss, carry), grads)`. `xs` is a pytree of arrays (T, ...), and the other arguments are
         those of `gk.scan`. The loss is the mean over the entries that are not masked, or 0 if there
-        are none.
+        are none. `params` may be a whole model. Its functions, strings and integers, and the
+        Python floats of an Equinox module, are constants, and have None as their gradient.
 
     Example:
         >>> def step(w, h, x):
@@ -76,6 +79,7 @@ def tbptt(
 
     @pointing_to_reverse_mode()
     def value_and_grad(
+        model_of: Callable[[PyTree], PyTree],
         params: PyTree,
         carry: Carry,
         xs: PyTree,
@@ -94,14 +98,14 @@ def tbptt(
         # Under shard_map each device takes its own mean, and shared parameters get the sum.
         axes, given = varying_axes((params, carry, xs, mask, reset)), params
         params, carry = varying((params, carry), axes)
-        traced, carry = trace_step(lambda carry, x: step(params, carry, x), carry, xs)
+        traced, carry = trace_step(partial(step, model_of(params)), carry, xs)
         entries = _entries_per_flag(traced.y, mask)
 
         def window_loss(
             params: PyTree, carry: Carry, xs: PyTree, mask: Array | None, reset: Array | None
         ) -> tuple[Array, Carry]:
             carry, losses = scan(
-                lambda carry, x: step(params, carry, x),
+                partial(step, model_of(params)),
                 carry,
                 xs,
                 mask=mask,
@@ -144,7 +148,7 @@ def tbptt(
 
         return (totals.loss / divisor, carry), jax.tree.map(mean, totals.grads, given)
 
-    return jax.jit(value_and_grad)
+    return JittedOnModels(value_and_grad)
 
 
 def _entries_per_flag(loss: PyTree, mask: Array | None) -> int:

@@ -11,7 +11,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gradkit._core import Leaves, TreeDef, Value, as_arrays, is_inexact, merge, select
+from gradkit._core import (
+    Leaves,
+    PyTree,
+    TreeDef,
+    Value,
+    as_arrays,
+    constant_leaves,
+    is_inexact,
+    leaves_inside,
+    library_class,
+    merge,
+    select,
+    split_constants,
+)
 from gradkit._jaxpr import Scope, varying, varying_axes
 from gradkit.rules._attach import (
     FlatRule,
@@ -49,7 +62,7 @@ def call(definition: Definition, inputs: dict[str, Any], attributes: dict[str, A
     forward: Forward = flat.forward
     leaves = flat.flat_inputs(inputs)
     rules = flat.rules(len(leaves))
-    if holds_tracer([definition.fn, definition.bprop, definition.jvp, attributes]):
+    if holds_tracer([definition.fn, definition.bprop, definition.jvp, attributes, flat.constants]):
         forward, rules, leaves = _with_closures_opened(forward, rules, leaves, bool(definition.jvp))
     if definition.jvp or not definition.bprop:
         return flat.output(with_rules(forward, rules, leaves))
@@ -66,23 +79,32 @@ class FlatCall:
 
     def __init__(self, definition: Definition, attributes: dict[str, Any]):
         self._op, self._attributes = definition, attributes
-        self._inputs: TreeDef = None
+        self._inputs: Any = None
         self._outputs: TreeDef = None
         self._precision = current_precision()
 
     def flat_inputs(self, inputs: dict[str, Any]) -> list[Value]:
         """The leaves of the positional arguments, which the rules will put together again."""
         advice = "Put a static setting after a * in the signature, and pass it by keyword."
-        arrays = tuple(
-            as_arrays(value, f"Argument {name} of op {self._op.name!r}: {name}", advice)
-            for name, value in inputs.items()
-        )
+        leaves, flags = [], []
+        for name, value in inputs.items():
+            own = _constant_leaves(value)
+            arrays, skeleton = split_constants(value, own)
+            label = f"Argument {name} of op {self._op.name!r}: {name}"
+            arrays = skeleton.without_constants(arrays) if any(own) else value
+            leaves += jax.tree.leaves(as_arrays(arrays, label, advice))
+            flags += own
         self._names = list(inputs)
-        leaves, self._inputs = jax.tree.flatten(arrays)
+        _, self._inputs = split_constants(tuple(inputs.values()), flags)
         # Under shard_map the rules see one device's share, and JAX sums that of a shared input.
         axes = varying_axes(leaves)
         self._shared = [axes - varying_axes(x) if axes else axes for x in leaves]
         return [varying(x, axes) if is_inexact(x) else x for x in leaves]
+
+    @property
+    def constants(self) -> tuple[Any, ...]:
+        """The leaves of the positional arguments that are not arrays."""
+        return self._inputs.constants
 
     def rules(self, count: int) -> Rules:
         op = self._op
@@ -103,10 +125,10 @@ class FlatCall:
 
     def swap(self, rule: Any, inputs: Leaves, outs: Leaves) -> list[Value]:
         """Gives the results of this call a surrogate backward rule, and no forward rule."""
-        other, leaves = copy.copy(self), list(inputs[: self._inputs.num_leaves])
+        other, leaves = copy.copy(self), list(inputs[: self._inputs.is_constant.count(False)])
         other._op = replace(self._op, bprop=rule, jvp=None, surrogate=True, transposes_jvp=False)
         rules, shapes = other.rules(len(leaves)), list(map(jax.typeof, outs))
-        if holds_tracer([rule, self._attributes]):
+        if holds_tracer([rule, self._attributes, self.constants]):
             _, rules, leaves = _with_closures_opened(
                 lambda *_: list(map(jnp.zeros_like, shapes)), rules, leaves, False
             )
@@ -117,7 +139,7 @@ class FlatCall:
 
     def _arguments(self, leaves: Leaves) -> Any:
         # JAX hands constants back as Python or NumPy scalars.
-        return jax.tree.unflatten(self._inputs, map(jnp.asarray, leaves))
+        return self._inputs.filled(map(jnp.asarray, leaves))
 
     def forward(self, *leaves: Any) -> list[Value]:
         fn = at_precision(self._precision, self._op.fn)
@@ -152,7 +174,7 @@ class FlatCall:
     def jvp(self, leaves: Leaves, outs: Leaves, tangents: Leaves) -> list[Value]:
         source, out = f"The jvp of op {self._op.name!r}", self.output(outs)
         changes = tangents if self._op.transposes_jvp else _filled(tangents, leaves)
-        args = (self._arguments(leaves), jax.tree.unflatten(self._inputs, changes), out)
+        args = (self._arguments(leaves), self._inputs.without_constants(changes), out)
         result = self._run(self._op.jvp, args, source, ["inputs", "tangents", "out"])
         return matched_leaves(result, out, source, "out")
 
@@ -163,6 +185,18 @@ class FlatCall:
             expected = ", ".join([*names, "*", *self._attributes] if self._attributes else names)
             raise TypeError(f"{source} must accept ({expected}): {error}.") from None
         return at_precision(self._precision, rule)(*args, **self._attributes)
+
+
+def _constant_leaves(argument: PyTree) -> list[bool]:
+    """Which leaves of a positional argument reach the op's function and rules as they are."""
+    leaves, flags = jax.tree.leaves(argument), constant_leaves(argument)
+    # Numbers become arrays, unless other leaves show that the argument is a model.
+    is_model = any(not isinstance(leaf, int) for leaf in select(leaves, flags)) or (
+        any(flags) and any(leaves_inside(argument, library_class("equinox", "Module")))
+    )
+    # A string or other object on its own is more likely a misplaced attribute.
+    is_stray = len(leaves) == 1 and leaves[0] is argument and not callable(argument)
+    return flags if is_model and not is_stray else [False] * len(flags)
 
 
 def _per_device(cotangent: Value, value: Value, shared: frozenset[Any]) -> Any:

@@ -15,7 +15,7 @@ def zeros_for(value: Value) -> Any:
 
 
 def matched_leaves(result: PyTree, like: PyTree, source: str, label: str) -> list[Value]:
-    """One tangent or None for each leaf of `like`, from a rule's `result`.
+    """One tangent or None for each array of `like`, from a rule's `result`.
 
     Args:
         result: Has the structure of `like`, with None in place of any part that is zero.
@@ -39,10 +39,10 @@ def matched_leaves(result: PyTree, like: PyTree, source: str, label: str) -> lis
     leaves: list[Value] = []
     for (path, entry), part in zip(entries, parts, strict=True):
         if entry is None:
-            leaves += [None] * len(jax.tree.leaves(part))
+            leaves += [None for leaf in jax.tree.leaves(part) if isinstance(leaf, jax.Array)]
         elif isinstance(part, jax.Array):
             leaves.append(_matched(entry, part, source, label + jax.tree_util.keystr(path)))
-        else:
+        elif not jax.tree_util.all_leaves([part]):  # whatever stands for a constant is dropped
             raise structure_error()
     return leaves
 

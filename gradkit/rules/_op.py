@@ -187,8 +187,9 @@ def op(fn: Any = None, *, name: str | None = None) -> Any:
     """Makes a function an op: JAX differentiates it by the rules that you give it.
 
     Args:
-        fn: Its positional arguments are arrays or pytrees of them. Its keyword-only arguments
-            are static attributes, which the rules receive too.
+        fn: Its positional arguments are arrays or pytrees, which may be whole models with
+            functions and strings in them. Its keyword-only arguments are static attributes, which
+            the rules receive too.
         name: The name in `gk.registry()`; by default the function's own. Defining the same
             function again replaces the entry. Any other clash is an error.
 
