@@ -67,7 +67,7 @@ def oscillator(w, state, x):
 
 
 def lru(w, h, x):
-    h = jnp.exp(-0.01 + 1j * w) * h + x
+    h = jnp.exp(-0.01 + 1j * w) * h + (1 + 0.5j) * x
     return h, h.real
 
 
