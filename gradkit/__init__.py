@@ -13,7 +13,7 @@ from gradkit.recurrence import (
     while_loop,
 )
 from gradkit.rules import Op, forward_mode, op, override, registry
-from gradkit.train import FitResult, NonFiniteError, fit
+from gradkit.train import FitResult, NonFiniteError, fit, load_checkpoint
 
 __version__ = "0.1.0"
 
@@ -33,6 +33,7 @@ __all__ = [
     "fit",
     "forward_mode",
     "grad_flow",
+    "load_checkpoint",
     "nn",
     "op",
     "override",

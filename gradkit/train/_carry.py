@@ -6,30 +6,31 @@ So the step is tried once with it, and the checkpoint is left out only if that f
 
 import warnings
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.tree_util import keystr
 
 from gradkit._core import PyTree, is_inexact
-from gradkit.train._train_step import State, TrainStep
+from gradkit.train._state import State
 
 
 class CarryGuard:
     """Watches the arrays of a carry that start without a NaN."""
 
-    def __init__(self, train_step: TrainStep, carry: PyTree) -> None:
+    def __init__(self, carry: PyTree) -> None:
         self._from_the_start = set(_with_nan(carry))
-        self._passes = jax.jit(lambda *args: train_step(*args)[1].finite.all())
         self._warned: set[bool] = set()
 
-    def allows(self, state: State, key: Any, last_batch: Callable[[], Any]) -> bool:
-        """Whether to save `state`. Warns once for each answer that a NaN leads to."""
+    def allows(self, state: State, passes: Callable[[], bool]) -> bool:
+        """Whether to save `state`. Warns once for each answer that a NaN leads to.
+
+        `passes` tells whether a step from that state on the last batch is finite.
+        """
         names = [name for name in _with_nan(state.carry) if name not in self._from_the_start]
         if not names:
             return True
-        harmless = bool(self._passes(state, last_batch(), key))
+        harmless = passes()
         if harmless not in self._warned and jax.process_index() == 0:
             self._warned.add(harmless)
             outcome = (

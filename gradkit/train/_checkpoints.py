@@ -1,104 +1,107 @@
-"""Save a run, and take it up again."""
+"""Save a run while it goes on.
 
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+The run waits only while its arrays are copied to the host. A thread computes their checksums and
+writes them. With several processes, whatever needs them all to take part is done before the run
+goes on, since two threads must not both start collectives.
+"""
+
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 
 from gradkit._core import PyTree
-from gradkit.train import _snapshot
-from gradkit.train._history import History
-from gradkit.train._inputs import digest, is_local, numbers
+from gradkit.train import _history_files, _record
+from gradkit.train._history import LOSSES, SKIPPED, History
+from gradkit.train._inputs import numbers
+from gradkit.train._outline import outline
+from gradkit.train._saved import Saved
 from gradkit.train._store import Store
-from gradkit.train._train_step import State
+
+# A checkpoint holds this many bytes of history itself, so that frequent saves make few files.
+_OWN_BYTES = 4096
 
 
 class Checkpoints:
-    """The checkpoints of one run. Making it refuses those of another.
+    """The checkpoints of one run.
 
     Attributes:
-        step: That of the latest checkpoint, or 0.
+        latest: The checkpoint that the folder held when the run started, or None.
+        step: That of the last checkpoint that was found or begun, or 0.
+        has_failed: Whether a save has failed, after which no other is tried.
     """
 
-    def __init__(self, store: Store, state: State, key: Any, has_aux: bool) -> None:
-        self._store, self._has_aux = store, has_aux
-        # A step may widen a dtype, so runs are compared by what they start from.
-        self._model = _snapshot.describe(_parts(state, key))
-        self.step = max(self._store.steps(), default=0)
-        if self.step:
-            self._record = self._store.record(self.step)
-            with self._reading():
-                _snapshot.check_record(self._record, self.step, str(self))
-                _snapshot.check_model(self._record, self._model, has_aux, str(self))
-                self._names, self._batch = list(self._record["arrays"]), self._record["last_batch"]
+    def __init__(
+        self, store: Store, model: dict[str, str], has_aux: bool, fixed: list[str]
+    ) -> None:
+        """Refuses a folder that holds the checkpoint of another model.
 
-    def __str__(self) -> str:
-        return str(self._store.path(self.step))
+        Args:
+            store: The folder.
+            model: The types of the leaves that the run starts from.
+            has_aux: Whether the run has aux.
+            fixed: The paths of the leaves of the parameters that are not trained.
+        """
+        self._store, self._model, self._has_aux = store, model, has_aux
+        self.step, self.has_failed = max(store.steps(), default=0), False
+        self.latest = Saved(store, self.step) if self.step else None
+        self._history: dict[str, Any] = {"steps": 0, "file": None}
+        self._writing: Future[None] | None = None
+        if (latest := self.latest) is not None:
+            with latest.reading():
+                _record.check_model(latest.record, model, has_aux, fixed, str(latest))
+                self._history = latest.record["history"]
+                if latest.record["version"] >= 3:
+                    self._model = latest.record["model"]
 
-    def save(self, state: State, key: Any, history: History, last_batch: Any) -> None:
-        """Saves a state all of whose steps are in `history`, unless that has been done."""
-        if len(history) == self.step:
-            return
-        shapes, aux = _snapshot.packed_aux(history.aux_by_step if self._has_aux else [])
-        leaves = _snapshot.named_leaves(_parts(state, key)) | aux | {"losses": history.losses()}
-        arrays = {name: numbers(leaf) for name, leaf in leaves.items() if leaf.size}
-        record = _snapshot.new_record(
-            arrays,
-            step=len(history),
-            model=self._model,
-            aux=shapes if self._has_aux else None,
-            last_batch=_batch_digest(last_batch),
-        )
-        self._store.save(len(history), record, list(arrays.values()))
-        self.step = len(history)
+    def save(self, parts: dict[str, PyTree], history: History, fields: dict[str, Any]) -> None:
+        """Starts to save a state all of whose steps are in `history`. The record gets `fields`."""
+        self.wait()
+        self.has_failed = True
+        step, files = len(history), {}
+        pieces = {name: c.since(self._history["steps"]) for name, c in history.columns.items()}
+        if sum(piece.numbers.nbytes for piece in pieces.values()) > _OWN_BYTES:
+            name, data = _history_files.packed(pieces, self._history["file"], step)
+            files[f"{_history_files.FOLDER}/{name}"] = data
+            self._history = {"steps": step, "file": name}
+            pieces = {name: column.since(step) for name, column in history.columns.items()}
+        described, arrays = outline(parts | {"aux": history.aux_type})
+        arrays = {name: numbers(x) for name, x in arrays.items() if name not in pieces}
+        arrays |= {name: piece.numbers for name, piece in sorted(pieces.items())}
+        arrays = {name: array for name, array in arrays.items() if array.size}
+        aux = {name: piece.runs for name, piece in pieces.items() if name not in (LOSSES, SKIPPED)}
+        fields = fields | described | {"step": step, "model": self._model, "history": self._history}
+        fields["aux"] = aux if self._has_aux else None
 
-    def restore(
-        self, state: State, key: Any, history: History, aux_type: Callable[[], Any]
-    ) -> tuple[State, Any]:
-        """The saved state and key, placed as these are. Adds the saved steps to `history`."""
-        parts = _parts(state, key)
-        leaves = _snapshot.named_leaves(parts)
-        shardings = {name: numbers(x).sharding for name, x in leaves.items() if x.committed}
-        arrays = self._store.arrays(self.step, self._names, shardings)
-        with self._reading():
-            _snapshot.check_arrays(self._record, arrays, leaves)
-        arrays |= {name: jnp.array(arrays[name]) for name in leaves.keys() & arrays.keys()}
-        aux = [None] * self.step
-        if self._has_aux:
-            aux = _snapshot.unpacked_aux(aux_type(), self._record["aux"], arrays, self.step)
-        history.resume(arrays["losses"], aux)
-        parts = _snapshot.with_leaves(parts, arrays)
-        key = parts.pop("key")
-        return state._replace(**parts, step=state.step + jnp.uint32(self.step)), key
+        def begin() -> Any:
+            record = _record.new_record(arrays, fields)
+            return self._store.begin_save(step, record, list(arrays.values()), files)
 
-    def check_last_batch(self, batch: PyTree) -> None:
-        """Warns if skipping has not led to where the saved run was."""
-        now = _batch_digest(batch)
-        if now and self._batch and now != self._batch and jax.process_index() == 0:
-            warnings.warn(
-                f"Batch {self.step - 1} is not the one that {self} last trained on, so this run "
-                "will differ from an unbroken one. Pass batches that start from the beginning, "
-                "in the same order: a new iterator, and a seeded shuffle.",
-                stacklevel=5,
-            )
+        pool = ThreadPoolExecutor(1, "gradkit-checkpoint")
+        if jax.process_count() > 1:
+            self._writing = pool.submit(begin())
+        else:
+            fetched = jax.device_get(list(arrays.values()))
+            arrays = dict(zip(arrays, map(_own_copy, fetched), strict=True))
+            self._writing = pool.submit(lambda: begin()())
+        pool.shutdown(wait=False)
+        self.step, self.has_failed = step, False
 
-    @contextmanager
-    def _reading(self) -> Iterator[None]:
-        """Reports what is wrong with the latest checkpoint, with the remedy."""
-        try:
-            yield
-        except _snapshot.DamageError as error:
-            raise self._store.damaged(self.step, str(error)) from None
-        except (KeyError, TypeError, AttributeError) as error:
-            raise self._store.damaged(self.step, f"Its record is malformed: {error!r}") from error
+    def poll(self) -> None:
+        """Raises the error of a save that has failed by now."""
+        if self._writing is not None and self._writing.done():
+            self.wait()
+
+    def wait(self) -> None:
+        """Waits for the save that is under way, and raises its error."""
+        if self._writing is not None:
+            error, self._writing = self._writing.exception(), None
+            if error is not None:
+                self.has_failed = True
+                raise error
 
 
-def _parts(state: State, key: Any) -> dict[str, Any]:
-    return {"params": state.params, "opt_state": state.opt_state, "carry": state.carry, "key": key}
-
-
-def _batch_digest(batch: PyTree) -> str | None:
-    return digest(batch) if all(map(is_local, jax.tree.leaves(batch))) else None
+def _own_copy(array: np.ndarray) -> np.ndarray:
+    """On a CPU, a fetched array is a view of a buffer that the next step is to overwrite."""
+    return array if array.flags.owndata else array.copy()

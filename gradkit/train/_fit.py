@@ -1,28 +1,38 @@
-"""`gk.fit`."""
+"""`gk.fit`, which checks its arguments and puts a run together.
+
+A `Trainer` holds the state and the compiled step. `take_up` brings it to where an earlier result or
+a checkpoint left off. A `Run` then feeds it batches, while a `Monitor` reads the steps' reports.
+"""
 
 import os
 import warnings
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from itertools import islice
 from operator import length_hint
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 import optax
 from jax import Array
 
-from gradkit._core import PyTree, select
+from gradkit._core import PyTree
+from gradkit.train._batches import Batches
+from gradkit.train._carry import CarryGuard
 from gradkit.train._checkpoints import Checkpoints
-from gradkit.train._history import History
-from gradkit.train._inputs import check_arguments, check_count, check_differentiable, copied
+from gradkit.train._failure import non_finite_error
+from gradkit.train._inputs import check_arguments, check_count, check_options
+from gradkit.train._interrupts import Terminated, end_process
+from gradkit.train._loss import Loss
+from gradkit.train._monitor import Monitor, progress_bar
+from gradkit.train._outline import types_of
 from gradkit.train._placement import Placement
-from gradkit.train._results import FitResult, NonFiniteError
+from gradkit.train._results import FitResult
+from gradkit.train._resume import remember_key, take_up, values_of, warn_of_repeated_key
 from gradkit.train._run import Run
+from gradkit.train._state import StateMaker
 from gradkit.train._store import Store
-from gradkit.train._train_step import State, TrainStep, loss_arguments
+from gradkit.train._train_step import NonFinite
+from gradkit.train._trainer import Trainer
 
 _CHECKPOINT_EVERY = 1000
 
@@ -37,7 +47,12 @@ def fit(
     key: Array | None = None,
     has_aux: bool = False,
     returns_grads: bool = False,
+    trainable: Any = None,
     steps: int | None = None,
+    callback: Callable[[FitResult], FitResult | None] | None = None,
+    callback_every: int = 100,
+    nonfinite: NonFinite = "raise",
+    resume: FitResult | None = None,
     opt_state: PyTree = None,
     progress: bool = True,
     checkpoint_dir: str | os.PathLike[str] | None = None,
@@ -45,11 +60,14 @@ def fit(
     mesh: jax.sharding.Mesh | None = None,
     batch_axis: Any = 0,
 ) -> FitResult:
-    """Takes one jitted optimiser step per batch. The arrays that you pass stay usable.
+    """Takes one jitted optimiser step per batch. The model that you pass is left as it is.
 
     Args:
         loss_fn: `loss_fn(params, batch)` returns a scalar.
-        params: A pytree of floating-point or complex arrays.
+        params: Any pytree, such as a dict of arrays or an Equinox module, or a Flax NNX model.
+            Its floating-point and complex arrays are trained, and its functions, strings and
+            integers are constants. So are the Python floats in an Equinox module. Of an NNX model,
+            the `Param`s are trained, and the other variables keep what the loss writes into them.
         optimizer: Any optax optimiser. It also gets `value`, `grad` and `value_fn`.
         batches: Any iterable of pytrees of arrays, read once.
         carry: State that runs from batch to batch, with no gradient through it. The loss is then
@@ -57,13 +75,23 @@ def fit(
         key: If given, `loss_fn` gets `fold_in(key, step)` as its last argument.
         has_aux: Whether `loss_fn` returns `(loss, aux)`, or `(loss, (carry, aux))`.
         returns_grads: Whether `loss_fn` returns `(its usual result, grads)` itself.
-        steps: The most steps to take, those before a checkpoint included.
-        opt_state: The optimiser's state from an earlier result, to go on from there.
-        progress: Whether to show a progress bar.
+        trainable: A prefix of `params` with booleans as leaves, or a function from `params` to
+            one, as for `optax.masked`. The leaves under a False are frozen.
+        steps: The step to stop at. The steps of `resume` or of a checkpoint count too.
+        callback: Gets a `FitResult` of the run so far, whose arrays it may keep. It can end the run
+            with `raise StopIteration`. If it returns a `FitResult`, the run goes on from that
+            one's `params`, `opt_state` and `carry`.
+        callback_every: The number of steps between calls of `callback`.
+        nonfinite: What to do with a step that is not finite. "raise" stops the run, "skip" leaves
+            the state as it was, and "pass" hands the gradient to the optimiser.
+        resume: An earlier result to go on from, with its state, steps and key. `batches` then holds
+            only the new batches. With the same `loss_fn` and `optimizer`, it compiles nothing.
+        opt_state: The optimiser's first state, in place of the one that its `init` gives.
+        progress: Whether to show a progress bar, with the loss and the first scalars of aux.
         checkpoint_dir: Where to save the run. If it holds a checkpoint, the run resumes from that,
-            and skips the batches that it has had. Needs `gradkit[checkpoint]`.
+            after the batches that it has had. Needs `gradkit[checkpoint]`.
         checkpoint_every: Steps between checkpoints, by default 1000. One is also saved at the end,
-            and on Ctrl-C.
+            on Ctrl-C and on SIGTERM.
         mesh: Splits each batch and the carry over its axis "data" or "batch", or else its first.
             Parameters that are already sharded stay so, and the others go to every device.
         batch_axis: The axis to split: 1 for time-major data. Like `in_axes` of `jax.vmap`, it may
@@ -71,7 +99,8 @@ def fit(
 
     Raises:
         NonFiniteError: At the first loss or gradient with a NaN or an infinity, or the first
-            update that brings one into the parameters or the optimiser's statistics of them.
+            update that brings one into the parameters or the optimiser's statistics of them. With
+            `nonfinite="pass"` only the update counts, and with `"skip"` neither does.
         ValueError: If another run is using `checkpoint_dir`, or its latest checkpoint is damaged
             or is that of another model.
 
@@ -84,91 +113,72 @@ def fit(
         1.75 [4.   1.   0.25]
     """
     check_arguments(optimizer, batches, mesh, checkpoint_dir)
-    check_count("steps", steps, 0)
+    check_options(callback, callback_every, nonfinite, resume, opt_state, steps)
     check_count("checkpoint_every", checkpoint_every, 1)
     if checkpoint_every is not None and checkpoint_dir is None:
         raise ValueError("checkpoint_every has no effect without checkpoint_dir.")
-    params = copied(params, "params")
-    if not returns_grads:
-        check_differentiable(params)
-    # The copy also parts buffers that the optimiser shares, which could not be donated twice.
-    opt_state = copied(optimizer.init(params) if opt_state is None else opt_state, "opt_state")
-    state = State(params, opt_state, copied(carry, "carry"), jnp.uint32(0), jnp.bool(True))
-    key = copied(key, "key")
-    train_step = TrainStep(loss_fn, optimizer, has_aux, returns_grads)
+    warn_of_repeated_key(params, opt_state, key)
+    first, earlier = (resume.step, resume._continuation.train_step) if resume else (0, None)
+    if resume is not None:
+        params, opt_state, carry, key = values_of(resume, params, carry, key)
+
+    source = Batches(batches, first, steps, checkpoint_dir is not None)
+    loss = Loss(loss_fn, has_aux, returns_grads)
+    integers = loss.trained_integers(params, trainable, carry, key, source.peek)
     placement = None if mesh is None else Placement(mesh, batch_axis)
-    shared = mesh is not None and mesh.is_multi_process
+    make = StateMaker(optimizer, trainable, integers)
+    trainer = Trainer(loss, make, nonfinite, placement, earlier)
+    trainer.hold(params, opt_state, carry, key, first, "resume." if resume else "")
+    shared = trainer.is_multi_process
 
-    with ExitStack() as stack:
-        checkpoints = None
-        if checkpoint_dir is not None:
-            store = stack.enter_context(Store(checkpoint_dir).reserved())
-            checkpoints = Checkpoints(store, state, key, has_aux)
-        show = progress and not (shared and jax.process_index())
-        bar = stack.enter_context(_progress_bar(batches, steps, show))
-        run = Run(train_step, state, key, History(bar, shared), placement, checkpoints)
-        del params, opt_state, state  # placing or resuming replaces these copies
-        try:
-            run.train(islice(batches, steps), checkpoint_every or _CHECKPOINT_EVERY)
-        except BaseException as error:
-            if run.in_order and len(run.history) and run.history.failure is None and not shared:
-                error.__dict__["fit_result"] = _result(run, placement)
-                error.add_note(f"This error's fit_result holds the first {len(run.history)} steps.")
-            raise
+    try:
+        with ExitStack() as stack:
+            checkpoints = guard = None
+            if checkpoint_dir is not None:
+                store = stack.enter_context(Store(checkpoint_dir).reserved())
+                fixed = trainer.model.untrained_paths()
+                checkpoints = Checkpoints(store, types_of(trainer.parts()), has_aux, fixed)
+                guard = CarryGuard(trainer.state.carry)
+            history = take_up(trainer, source, resume, checkpoints.latest if checkpoints else None)
+            start, length = len(history), length_hint(batches)
+            limits = [n for n in (length and first + length, steps) if n]
+            show = progress and not (shared and jax.process_index())
+            bar = stack.enter_context(progress_bar(min(limits, default=None), show))
+            monitor = Monitor(history, bar, shared, trainer.ends_run)
+            run = Run(trainer, source, monitor, checkpoints, guard)
+            try:
+                run.train(checkpoint_every or _CHECKPOINT_EVERY, callback, callback_every)
+            except BaseException as error:
+                if run.in_order and len(history) and monitor.failure is None and not shared:
+                    error.__dict__["fit_result"] = trainer.result(history, final=True)
+                    error.add_note(f"This error's fit_result holds the first {len(history)} steps.")
+                raise
+    except Terminated:
+        end_process()
 
-    if run.history.failure is not None:
-        raise _non_finite(run.state, run.history, train_step, run.key)
-    if not len(run.history) and steps != 0:
-        warnings.warn("gk.fit took no step: batches is empty or already used up.", stacklevel=2)
-    return _result(run, placement)
-
-
-def _result(run: Run, placement: Placement | None) -> FitResult:
-    state = run.state[:3] if placement is None else placement.whole(run.state[:3], "state")
-    losses, aux = run.history.losses(), run.history.aux()
-    return FitResult(params=state[0], opt_state=state[1], carry=state[2], losses=losses, aux=aux)
-
-
-def _progress_bar(batches: Any, steps: int | None, show: bool) -> Any:
-    with warnings.catch_warnings():
-        # Without ipywidgets tqdm warns, and then draws a bar of text, which does as well.
-        warnings.filterwarnings("ignore", "IProgress not found")
-        from tqdm.auto import tqdm
-    limits = [n for n in (length_hint(batches), steps) if n]
-    return tqdm(total=min(limits, default=None), disable=not show, unit="step")
+    if monitor.failure is not None:
+        raise non_finite_error(trainer, monitor)
+    result = trainer.result(history, final=True)
+    if message := _shortfall(result, source, start, steps, nonfinite):
+        warnings.warn(f"gk.fit {message}", stacklevel=2)
+    remember_key(result)
+    return result
 
 
-def _non_finite(
-    state: State, history: History, train_step: TrainStep, key: Array | None
-) -> NonFiniteError:
-    assert history.failure is not None
-    (batch, report), step = history.failure, int(state.step)
-    before, after = np.split(report.finite, [len(train_step.checked)])
-    faults = select(train_step.checked, before, False) or select(train_step.watched, after, False)
-    others = f" and of {len(faults) - 1} more" if len(faults) > 1 else ""
-    remedy = (
-        "To find the line that is at fault, call "
-        f"gk.find_nan(loss_fn, *error.inputs{', returns_grads=True' * train_step.returns_grads})."
-    )
-    if not report.finite[0]:
-        cause = f"the loss is {report.loss}"
-    elif not before.all():
-        cause = f"the loss is finite, but {faults[0]}{others} is not"
-    else:
-        cause = (
-            "the loss and its gradient are finite, but after the update the value of "
-            f"{faults[0]}{others} is not"
+def _shortfall(
+    result: FitResult, batches: Batches, start: int, steps: int | None, nonfinite: NonFinite
+) -> str | None:
+    """How a run that began at step `start` has done less than it was asked to, if it has."""
+    taken = result.step - start
+    if result.step == batches.first and steps != 0:
+        if steps == result.step:
+            return f"took no step: steps counts the {steps} steps of resume too."
+        return "took no step: batches is empty or already used up."
+    if taken and nonfinite == "skip" and (result.skipped >= start).sum() == taken:
+        return (
+            'skipped every step, since none was finite. nonfinite="raise" tells why. A loss scale '
+            'that adapts needs nonfinite="pass".'
         )
-        remedy = (
-            "The fault arises in the optimiser: check its learning rate and epsilon, clip the "
-            "gradient, or use a wider dtype."
-        )
-    error = NonFiniteError(
-        f"Training stopped at step {step}: {cause}. This error holds the params, opt_state, "
-        f"carry, batch and key that went into that step. {remedy}"
-    )
-    error.step, error.batch, error.losses = step, batch, history.losses()
-    error.params, error.opt_state, error.carry = state.params, state.opt_state, state.carry
-    error.key = None if key is None else jax.random.fold_in(key, step)
-    error.inputs = (error.params, *loss_arguments(error.carry, batch, error.key))
-    return error
+    if steps is not None and batches.has_run_out:
+        return f"ran out of batches after {result.step} steps, but steps is {steps}."
+    return None

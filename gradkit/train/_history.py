@@ -1,85 +1,122 @@
-"""Read the reports of many steps at once, a little after they were started."""
+"""The loss and aux of every step so far, on the host."""
 
-import time
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
+from jax.tree_util import keystr
 
-from gradkit._core import PyTree
-from gradkit.train._train_step import Report
+from gradkit._core import PyTree, is_array, is_inexact, is_key, same_structure, tree_like
+from gradkit.train._columns import Column, piece_of
+from gradkit.train._inputs import numbers, typed
+from gradkit.train._paths import address
+from gradkit.train._results import FitResult
 
-# How far the host may run ahead of what it has read. This bounds the batches held in memory.
-_MOST_STEPS = 64
-_SECONDS = 0.25
-# Processes must all stop after the same step, so they read by count, and not by the clock.
-SHARED_GROUP = 8
+LOSSES, SKIPPED = "losses", "skipped"
 
 
 class History:
-    """The losses and aux of the steps that went well, and the first step that did not.
+    """One column for the losses, one for whether each step was skipped, and one per leaf of aux.
 
     Attributes:
-        failure: The batch and report of the first step that was not finite.
-        aux_by_step: Each step's aux, on the host.
+        columns: The columns by name. That of a leaf is "aux" followed by its path.
+        aux_type: The structure of one step's aux, with each leaf's dtype.
     """
 
-    def __init__(self, bar: Any, shared: bool) -> None:
-        self.failure: tuple[Any, Report] | None = None
-        self._bar, self._shared = bar, shared
-        self._pending: list[tuple[Any, Report]] = []
-        self._losses: list[Any] = []
-        self.aux_by_step: list[Any] = []
-        self._group = SHARED_GROUP if shared else 1
-        self._read_at = time.monotonic()
+    def __init__(self, columns: dict[str, Column] | None = None) -> None:
+        self.columns = columns or {LOSSES: Column(), SKIPPED: Column()}
+        self.aux_type: PyTree = None
+        self._names: list[str] = []
 
     def __len__(self) -> int:
-        return len(self._losses)
+        return self.columns[LOSSES].steps
 
-    def resume(self, losses: Iterable[Any], aux: Iterable[Any]) -> None:
-        """Starts from the steps of an earlier run."""
-        self._losses, self.aux_by_step = list(losses), list(aux)
-        self._bar.n = self._bar.last_print_n = self._bar.initial = len(self)
-        self._bar.refresh()
+    def expect(self, aux: PyTree, names: Sequence[str] = ()) -> None:
+        """Takes note of the structure of one step's aux, which must fit the steps so far."""
+        pairs = jax.tree.leaves_with_path(aux)
+        names = list(names) or ["aux" + keystr(path) for path, _ in pairs]
+        earlier = self.columns.keys() - {LOSSES, SKIPPED}
+        if len(self) and earlier != set(names):
+            raise ValueError(
+                f"Earlier steps gave {sorted(earlier)}, but loss_fn now returns {sorted(names)}. "
+                "The aux of one run must keep its structure."
+            )
+        self.columns = {name: Column() for name in names} | self.columns
+        self.aux_type = jax.tree.map(lambda x: jax.ShapeDtypeStruct((), x.dtype), aux)
+        self._names = names
 
-    def add(self, batch: PyTree, report: Report) -> None:
-        """Takes a step that may still be running."""
-        self._pending.append((batch, report))
-        if len(self._pending) > self._group:
-            # The newest step keeps the device busy while the host waits for the others.
-            self._read(self._group)
+    def extend(self, losses: list[Any], skipped: list[bool], aux: list[PyTree]) -> None:
+        """Adds one step or more."""
+        if aux[-1] is not None or self._names:
+            if not same_structure(aux[-1], self.aux_type):
+                self.expect(aux[-1])
+            by_leaf = zip(*map(jax.tree.leaves, aux), strict=True)
+            for name, values in zip(self._names, by_leaf, strict=True):
+                if is_key(values[0]):
+                    values = tuple(np.asarray(numbers(value)) for value in values)
+                self.columns[name].extend(piece_of(values))
+        self.columns[LOSSES].extend(piece_of(np.array(losses)))
+        self.columns[SKIPPED].extend(piece_of(np.array(skipped)))
 
-    def finish(self) -> None:
-        """Waits for all steps."""
-        if self.failure is None:
-            self._read(len(self._pending))
+    def losses(self, copy: bool = True) -> np.ndarray:
+        return self.columns[LOSSES].values(copy)
 
-    def losses(self) -> np.ndarray:
-        return np.array(self._losses, dtype=None if self._losses else np.float32)
+    def skipped(self) -> np.ndarray:
+        return np.flatnonzero(self.columns[SKIPPED].values(copy=False))
 
-    def aux(self) -> Any:
-        return jax.tree.map(_by_step, *self.aux_by_step) if self.aux_by_step else None
+    def aux(self, copy: bool = True) -> PyTree:
+        def values(name: str, leaf: Any) -> Any:
+            stacked = self.columns[name].values(copy)
+            return [typed(x, str(leaf.dtype)) for x in stacked] if is_key(leaf) else stacked
 
-    def _read(self, count: int) -> None:
-        done, self._pending = self._pending[:count], self._pending[count:]
-        reports = jax.device_get([report for _, report in done])
-        for (batch, _), report in zip(done, reports, strict=True):
-            if not report.finite.all():
-                self.failure = batch, report
-                return
-            self._losses.append(report.loss)
-            self.aux_by_step.append(report.aux)
-        if done:
-            self._bar.set_postfix(loss=f"{float(self._losses[-1]):.4g}", refresh=False)
-            self._bar.update(count)
-        if self._shared:
-            return
-        now = time.monotonic()
-        fitting = int(count * _SECONDS / max(now - self._read_at, 1e-9))
-        self._group, self._read_at = max(1, min(fitting, 4 * count, _MOST_STEPS)), now
+        leaves = map(values, self._names, jax.tree.leaves(self.aux_type))
+        return tree_like(self.aux_type, leaves) if len(self) else None
 
 
-def _by_step(*values: Any) -> Any:
-    stackable = all(isinstance(v, np.ndarray) and v.shape == values[0].shape for v in values)
-    return np.stack(values) if stackable else list(values)
+def aux_type_of(result: FitResult) -> PyTree:
+    """The type of one step's aux, as far as a result shows it."""
+
+    def is_by_step(node: Any) -> bool:
+        if type(node) is not list or len(node) != result.step or not all(map(is_array, node)):
+            return False
+        return any(is_key(x) or x.shape[:1] != (result.step,) for x in node)
+
+    return jax.tree.map(lambda x: x[0], result.aux, is_leaf=is_by_step)
+
+
+def history_of(result: FitResult, aux_type: PyTree) -> History:
+    """The history in a result's public fields, for a loss that returns aux of this type."""
+    history = History()
+    history.expect(aux_type)
+    if not result.step:
+        return history
+    skipped = np.isin(np.arange(result.step), result.skipped)
+    history.columns[LOSSES].extend(piece_of(np.asarray(result.losses)))
+    history.columns[SKIPPED].extend(piece_of(skipped))
+    names = {address(path): "aux" + keystr(path) for path, _ in jax.tree.leaves_with_path(aux_type)}
+    by_step, aux = defaultdict(list), result.aux
+    if aux is None and np.isnan(result.losses).all():  # loaded without its history
+        aux = jax.tree.map(partial(_unknown, result.step), aux_type)
+    for path, leaf in jax.tree.leaves_with_path(aux):
+        if address(path) in names:
+            history.columns[names[address(path)]].extend(piece_of(np.asarray(leaf)))
+        else:  # an entry of a list by step
+            by_step[names.get(address(path[:-1]))].append(np.asarray(numbers(leaf)))
+    for name, values in by_step.items():
+        if name is not None:
+            history.columns[name].extend(piece_of(values))
+    if None in by_step or any(c.steps != result.step for c in history.columns.values()):
+        raise ValueError(
+            f"resume.aux does not hold {sorted(names.values()) or None} for each of its "
+            f"{result.step} steps. The aux of one run must keep its structure, so give both calls "
+            "the same has_aux."
+        )
+    return history
+
+
+def _unknown(steps: int, leaf: Any) -> np.ndarray:
+    data = jax.eval_shape(numbers, leaf)
+    return np.full((steps, *data.shape), np.nan if is_inexact(data) else 0, data.dtype)

@@ -11,7 +11,10 @@ import numpy as np
 from jax import Array
 from jax.tree_util import keystr
 
-from gradkit._core import PyTree, Value, is_inexact, is_key
+from gradkit._core import PyTree, Value, is_key
+from gradkit.train._results import FitResult
+
+_KEYS = {"key<fry>": "threefry2x32", "key<rbg>": "rbg", "key<urbg>": "unsafe_rbg"}
 
 
 def check_arguments(optimizer: Any, batches: Any, mesh: Any, checkpoint_dir: Any) -> None:
@@ -29,14 +32,49 @@ def check_arguments(optimizer: Any, batches: Any, mesh: Any, checkpoint_dir: Any
         raise TypeError(f"mesh must be a jax.sharding.Mesh, but is {mesh!r}.")
     if checkpoint_dir is None:
         return
-    if not isinstance(checkpoint_dir, (str, os.PathLike)) or checkpoint_dir == "":
-        raise TypeError(f"checkpoint_dir must be a path, but is {checkpoint_dir!r}.")
+    check_folder("checkpoint_dir", checkpoint_dir)
     spanned = set() if mesh is None else {device.process_index for device in mesh.devices.flat}
     if jax.process_count() > max(len(spanned), 1):
         raise ValueError(
             f"All {jax.process_count()} processes write one checkpoint together, so "
             "checkpoint_dir needs a mesh that has devices of each."
         )
+
+
+def check_options(
+    callback: Any, callback_every: Any, nonfinite: Any, resume: Any, opt_state: Any, steps: Any
+) -> None:
+    check_count("steps", steps, 0)
+    check_count("callback_every", callback_every, 1)
+    if callback is not None and not (callable(callback) and callback_every):
+        raise TypeError(
+            "callback must be a function and callback_every a number, but they are "
+            f"{callback!r} and {callback_every!r}."
+        )
+    if nonfinite not in ("raise", "skip", "pass"):
+        raise ValueError(f'nonfinite must be "raise", "skip" or "pass", but is {nonfinite!r}.')
+    if resume is None:
+        return
+    if not isinstance(resume, FitResult):
+        raise TypeError(
+            f"resume must be a FitResult, but is a {type(resume).__name__}. To resume from a "
+            "folder, pass it as checkpoint_dir."
+        )
+    if opt_state is not None:
+        raise ValueError(
+            "Pass either resume or opt_state. To resume with another state of the optimiser, pass "
+            "resume=dataclasses.replace(result, opt_state=...)."
+        )
+    if steps is not None and steps < resume.step:
+        raise ValueError(
+            f"steps is {steps}, but it counts the {resume.step} steps of resume too. For {steps} "
+            f"more, pass steps={resume.step + steps}."
+        )
+
+
+def check_folder(name: str, folder: Any) -> None:
+    if not isinstance(folder, (str, os.PathLike)) or folder == "":
+        raise TypeError(f"{name} must be a path, but is {folder!r}.")
 
 
 def check_count(name: str, count: Any, least: int) -> None:
@@ -52,28 +90,26 @@ def copied(tree: PyTree, name: str) -> Any:
     def copy(path: Any, leaf: Value) -> Array:
         if not isinstance(leaf, (Array, np.ndarray, np.generic, int, float, complex)):
             raise TypeError(
-                f"{name}{keystr(path)} must be an array, but is {leaf!r}. Close over such parts "
-                "in loss_fn; equinox.partition and flax.nnx.split set them apart."
+                f"{name}{keystr(path)} must be an array, but is {leaf!r}. Only params may hold "
+                "functions and strings."
             )
+        # Unlike jnp.array, this compiles nothing for a new shape or sharding.
+        plain = isinstance(leaf, Array) and is_local(leaf)
+        array = jax.device_put(leaf, may_alias=False) if plain else jnp.array(leaf)
         # A weak type would turn strong after one step, and the step would be compiled again.
-        array = jnp.array(leaf)
         return array.astype(array.dtype) if jax.typeof(array).weak_type else array
 
     return jax.tree.map_with_path(copy, tree)
 
 
-def check_differentiable(params: PyTree) -> None:
-    for path, leaf in jax.tree.leaves_with_path(params):
-        if not is_inexact(leaf):
-            raise TypeError(
-                f"params{keystr(path)} has dtype {leaf.dtype}, which has no gradient. "
-                "Make it a float, or close over it in loss_fn."
-            )
-
-
 def numbers(leaf: Value) -> Any:
     """An array, with a key as its integers."""
     return jax.random.key_data(leaf) if is_key(leaf) else leaf
+
+
+def typed(data: Any, dtype: str) -> Any:
+    """Undoes `numbers`, given the name of the dtype. A key of an unknown kind stays integers."""
+    return jax.random.wrap_key_data(data, impl=_KEYS[dtype]) if dtype in _KEYS else data
 
 
 def is_local(leaf: Value) -> bool:

@@ -24,6 +24,7 @@ from gradkit.sparse import _take_rows as take_rows
 _LINE_SEARCHES = (optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState)
 
 Trained = tuple[Any, Any]  # (params, opt_state)
+Update = Callable[[], tuple[PyTree, Trained]]
 Check = tuple[int, Array | bool]  # a parameter's position, and which of its entries are fine
 
 
@@ -47,28 +48,42 @@ def watched(old: Trained) -> dict[int, tuple[str, int]]:
 
 
 def applied(
-    healthy: Array, update: Callable[[], Trained], old: Trained, grads: PyTree
-) -> tuple[Trained, Array]:
-    """The state to go on with, and whether each gradient and then each watched leaf is fine.
+    allowed: Array, update: Update, old: Trained, grads: PyTree, passes: bool
+) -> tuple[Trained, Array, Array]:
+    """Applies an update if it is fine.
 
     Args:
-        healthy: Whether the run and this step's loss are fine.
-        update: Returns the updates of the parameters, and the optimiser's new state.
+        allowed: Whether the run and this step's loss are fine.
+        update: Returns the optimiser's updates, and the state after them.
         old: The state to keep unless all is fine.
         grads: The gradients that `update` applies.
+        passes: Whether the optimiser may get a gradient that is not finite.
+
+    Returns:
+        The state to go on with, whether each gradient and then each watched leaf is fine, and
+        whether the update was applied.
     """
+    count = len(_nodes(grads))
+
+    def accepts(fine: Array) -> Array:
+        return allowed & fine[count * passes :].all()
+
     if any(isinstance(node, RowTensor) for node in _nodes(grads)):
-        return _applied_by_rows(healthy, update, old, grads)
-    updates, opt_state = update()
-    new = optax.apply_updates(old[0], updates), opt_state
-    checks = [(i, jnp.isfinite(grad)) for i, grad in enumerate(jax.tree.leaves(grads))]
-    fine = _passed(checks + _checks(jax.tree.leaves(new), jax.tree.leaves(old), watched(old)))
-    accepted = healthy & fine.all()
-    return jax.tree.map(lambda a, b: jnp.where(accepted, a, b), new, old), fine
+        new, fine = _applied_by_rows(allowed, update, old, grads, passes)
+        return new, fine, accepts(fine)
+    _, new = update()
+    before: list[Check] = [(i, jnp.isfinite(grad)) for i, grad in enumerate(jax.tree.leaves(grads))]
+    after = _checks(jax.tree.leaves(new), jax.tree.leaves(old), watched(old))
+    if passes or list(map(jnp.shape, _nodes(grads))) != list(map(jnp.shape, _nodes(old[0]))):
+        fine = jnp.concatenate([_passed(before), _passed(after)])
+    else:
+        fine = _passed(before + after)
+    accepted = accepts(fine)
+    return jax.tree.map(lambda a, b: jnp.where(accepted, a, b), new, old), fine, accepted
 
 
 def _applied_by_rows(
-    healthy: Array, update: Callable[[], Trained], old: Trained, grads: PyTree
+    allowed: Array, update: Update, old: Trained, grads: PyTree, passes: bool
 ) -> tuple[Trained, Array]:
     """Chooses by branches, since `jnp.where` would read and write every row of every table."""
     places, wholes, grads = watched(old), jax.tree.leaves(old), _nodes(grads)
@@ -82,14 +97,15 @@ def _applied_by_rows(
 
     def attempt() -> tuple[Trained, Array]:
         try:
-            updates, opt_state = update()
-            new = optax.apply_updates(old[0], updates), opt_state
-        except (NotImplementedError, TypeError, ValueError) as error:
-            error.add_note(
+            updates, new = update()
+        except (AttributeError, NotImplementedError, TypeError, ValueError) as error:
+            if str(error).startswith("lazy "):
+                raise
+            raise TypeError(
                 "The gradients hold a RowTensor, which only gk.sparse.lazy(optimizer) can apply. "
-                "Clipping and weight decay go inside it: lazy(optax.chain(...))."
-            )
-            raise
+                "Clipping and weight decay go inside it: lazy(optax.chain(...)). The optimiser "
+                f"failed with: {error}"
+            ) from error
         leaves = jax.tree.leaves(jax.tree.map(lambda a, b: jnp.asarray(a, b.dtype), new, old))
         updates = _nodes(updates)
         tables = {i for i in ids if isinstance(updates[places[i][1]], RowTensor)}
@@ -111,7 +127,7 @@ def _applied_by_rows(
         [jnp.isfinite(g.values if isinstance(g, RowTensor) else g).all() for g in grads]
     )
     new, fine = jax.lax.cond(
-        healthy & finite.all(), attempt, lambda: (old, jnp.ones(len(places), bool))
+        allowed & (passes | finite.all()), attempt, lambda: (old, jnp.ones(len(places), bool))
     )
     return new, jnp.concatenate([finite, fine])
 

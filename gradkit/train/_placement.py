@@ -13,7 +13,7 @@ from jax.tree_util import keystr
 from gradkit._core import PyTree, is_key
 from gradkit.sparse import Tensor
 from gradkit.train._inputs import digest, is_local, numbers
-from gradkit.train._train_step import State
+from gradkit.train._state import State
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,8 @@
 """Let the processes of one run reach the same decision. All must make the same calls."""
 
+import json
+from typing import Any
+
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
@@ -17,3 +20,15 @@ def gathered(values: np.ndarray) -> np.ndarray:
 def in_any_process(holds: bool) -> bool:
     """Whether any process passes True."""
     return bool(gathered(np.array([holds], np.uint32)).any())
+
+
+def largest(number: int) -> int:
+    """The largest of the numbers that the processes pass, none of which is negative."""
+    return int(gathered(np.array([number], np.uint32)).max())
+
+
+def from_each_process(data: Any) -> list[Any]:
+    """The JSON value that each process passes."""
+    text = json.dumps(data).encode()
+    padded = text.ljust(4 * largest(len(text) // 4 + 1))
+    return [json.loads(row.tobytes()) for row in gathered(np.frombuffer(padded, np.uint32))]

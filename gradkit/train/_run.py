@@ -1,153 +1,142 @@
 """The loop of `gk.fit`."""
 
-from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable
 from contextlib import nullcontext
-from itertools import chain, islice
 from typing import Any
 
 import jax
-import numpy as np
 
 from gradkit._core import PyTree
+from gradkit.train._batches import Batches
 from gradkit.train._carry import CarryGuard
 from gradkit.train._checkpoints import Checkpoints
-from gradkit.train._history import SHARED_GROUP, History
+from gradkit.train._inputs import digest, is_local
 from gradkit.train._interrupts import Interrupts
-from gradkit.train._placement import Placement
-from gradkit.train._processes import in_any_process
-from gradkit.train._train_step import State, TrainStep
+from gradkit.train._monitor import SHARED_GROUP, Monitor
+from gradkit.train._processes import from_each_process, in_any_process, largest
+from gradkit.train._results import FitResult
+from gradkit.train._trainer import Trainer
 
-_END = object()
+Callback = Callable[[FitResult], Any]
 
 
 class Run:
-    """A state that takes steps. `placement` and `checkpoints` may be None."""
+    """Feeds batches to a trainer, and calls back and saves in between.
+
+    Attributes:
+        in_order: Whether the trainer's state is that after all the steps that the monitor has.
+    """
 
     def __init__(
         self,
-        train_step: TrainStep,
-        state: State,
-        key: Any,
-        history: History,
-        placement: Placement | None,
+        trainer: Trainer,
+        batches: Batches,
+        monitor: Monitor,
         checkpoints: Checkpoints | None,
+        guard: CarryGuard | None,
     ) -> None:
-        self.train_step, self.state, self.key, self.history = train_step, state, key, history
-        self._placement, self._checkpoints = placement, checkpoints
-        self._compiled: Any = jax.jit(train_step, donate_argnums=0)
-        self._together = placement is not None and placement.mesh.is_multi_process
-        self._guard = None if checkpoints is None else CarryGuard(train_step, state.carry)
+        self._trainer, self._batches, self._monitor = trainer, batches, monitor
+        self._checkpoints, self._guard = checkpoints, guard
+        self._together = trainer.is_multi_process
         self._interrupts = Interrupts()
-        self._last_batch: Any = None
-        self._saving = False
-        self.in_order = False  # whether `state` is that after all the steps in `history`
-
-    def train(self, batches: Iterator[Any], every: int) -> None:
-        """Takes a step per batch, after those that a checkpoint has had, until one fails."""
-        if self._placement is not None and (first := next(batches, _END)) is not _END:
-            batches = chain([first], batches)
-            self._place(self._placement, first)
-        if self._checkpoints is not None and self._checkpoints.step:
-            self._resume(self._checkpoints, batches)
+        self._last: tuple[PyTree, Any] | None = None  # a batch, and its source's state after it
         self.in_order = True
+
+    def train(self, save_every: int, callback: Callback | None, call_every: int) -> None:
+        """Takes a step per batch, until one fails or the callback ends the run."""
         with self._interrupts.caught() if self._checkpoints else nullcontext():
             try:
-                self._steps(batches, every)
+                self._steps(save_every, callback, call_every)
             except BaseException:
                 # A process on its own would wait for the others for ever.
-                if self.in_order and not (self._together or self._saving):
-                    self._save()
+                if self.in_order and not self._together:
+                    self._save(wait=True)
                 raise
-            self._save()
-        if self._interrupts.pending:
-            self._interrupts.deliver()
+            self._save(wait=True)
+        if number := self._pending_signal():
+            self._interrupts.deliver(number)
 
-    def _steps(self, batches: Iterator[Any], every: int) -> None:
+    def _steps(self, save_every: int, callback: Callback | None, call_every: int) -> None:
         self._interrupts.holding = self._together
-        for count, batch in enumerate(batches, len(self.history) + 1):
-            # JAX reads a NumPy array later and in place, by when a loader may have reused it.
-            batch = jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, batch)
-            self._interrupts.holding = True
-            self._step(batch)
-            if self._checkpoints is not None and count % every == 0:
-                self._save()
-            if self.history.failure is not None:
+        for batch, position in self._batches:
+            self._interrupts.holding, count = True, self._batches.count
+            self._step(batch, position)
+            if callback is not None and count % call_every == 0 and not self._call(callback, batch):
                 return
-            # A loader may block, so Ctrl-C must get through while it has its turn.
+            if self._checkpoints is not None:
+                if count % save_every == 0:
+                    self._save(wait=False)
+                elif not self._together:
+                    self._checkpoints.poll()
+            if self._monitor.failure is not None:
+                return
+            if not (self._together and count % SHARED_GROUP) and (number := self._pending_signal()):
+                self._save(wait=True)
+                self._interrupts.deliver(number)
+            # A loader may block, so a signal must get through while it has its turn.
             self._interrupts.holding = self._together
-            if self._interrupted(count):
-                self._save()
-                self._interrupts.deliver()
 
-    def _step(self, batch: PyTree) -> None:
-        placed = batch if self._placement is None else self._placement.batch(batch)
+    def _step(self, batch: PyTree, position: Any) -> None:
+        placed = self._trainer.placed(batch)
         self.in_order = False
         try:
-            self.state, report = self._compiled(self.state, placed, self.key)
+            report = self._trainer.step(placed)
         except Exception:
-            self.in_order = not self.state.step.is_deleted()  # as when a new shape fails to trace
+            self.in_order = self._trainer.is_intact  # as when a new shape fails to trace
             raise
-        self.history.add(batch, report)
-        self._last_batch, self.in_order = batch, True
+        self._monitor.add(batch, report)
+        self._last, self.in_order = (batch, position), True
 
-    def _interrupted(self, count: int) -> bool:
-        if not self._together or self._checkpoints is None:
-            return self._interrupts.pending
-        if count % SHARED_GROUP:
-            return False
-        return in_any_process(self._interrupts.pending)
-
-    def _save(self) -> None:
-        """Waits for all steps, and saves if they went well."""
+    def _finish(self) -> bool:
+        """Waits for all steps, and tells whether they went well."""
         self._interrupts.holding, self.in_order = True, False
-        self.history.finish()
+        self._monitor.finish()
         self.in_order = True
-        if self._checkpoints is not None and self.history.failure is None:
-            self._saving = True
-            if len(self.history) != self._checkpoints.step and self._can_go_on():
-                self._checkpoints.save(self.state, self.key, self.history, self._last_batch)
-            self._saving = False
+        return self._monitor.failure is None
 
-    def _can_go_on(self) -> bool:
-        assert self._guard is not None
-        place = (lambda batch: batch) if self._placement is None else self._placement.batch
-        return self._guard.allows(self.state, self.key, lambda: place(self._last_batch))
-
-    def _place(self, given: Placement, batch: PyTree) -> None:
-        state = self.state
-        given.require_agreement(
-            {"params": state.params, "opt_state": state.opt_state, "carry": state.carry}
-            | {"key": self.key, "the first batch": batch}
-        )
-        errors = []
-        for placement in given.candidates():
-            placed = placement.batch(batch)
-            state, key = placement.state(self.state, batch), placement.whole(self.key, "key")
-            # Every step then has the same layout, and so has a run that resumes.
-            shardings = (jax.tree.map(lambda x: x.sharding, state), placement.replicated)
-            compiled = jax.jit(self.train_step, donate_argnums=0, out_shardings=shardings)
-            try:
-                compiled.trace(state, placed, key)
-            except Exception as error:
-                errors.append(error)
-                continue
-            self.state, self.key, self._compiled, self._placement = state, key, compiled, placement
-            return
-        raise errors[0]
-
-    def _resume(self, checkpoints: Checkpoints, batches: Iterator[Any]) -> None:
-        skipped = deque(enumerate(islice(batches, checkpoints.step), 1), maxlen=1)
-        count, last = skipped[0] if skipped else (0, None)
-        if count < checkpoints.step:
-            raise ValueError(
-                f"{checkpoints} has had {checkpoints.step} batches, but batches and steps give "
-                f"only {count}. To resume, pass all of the run's batches, from the first."
+    def _call(self, callback: Callback, batch: PyTree) -> bool:
+        """Calls back, and tells whether the run goes on."""
+        if not self._finish():
+            return False
+        try:
+            returned, stops = callback(self._trainer.result(self._monitor.history, False)), False
+        except StopIteration:
+            returned, stops = None, True
+        if isinstance(returned, FitResult):
+            self._trainer.go_on_from(returned, self._batches.count, [batch])
+        elif isinstance(returned, (bool, dict, tuple)):
+            raise TypeError(
+                f"callback must return a FitResult or None, but gave a {type(returned).__name__}. "
+                "To end the run, raise StopIteration. To change it, return "
+                "dataclasses.replace(run, params=...)."
             )
-        checkpoints.check_last_batch(last)
+        return not (in_any_process(stops) if self._together else stops)
 
-        def aux_type() -> Any:
-            placed = last if self._placement is None else self._placement.batch(last)
-            return jax.eval_shape(self._compiled, self.state, placed, self.key)[1].aux
+    def _pending_signal(self) -> int:
+        shared = self._together and self._checkpoints is not None
+        return largest(self._interrupts.pending) if shared else self._interrupts.pending
 
-        self.state, self.key = checkpoints.restore(self.state, self.key, self.history, aux_type)
+    def _save(self, wait: bool) -> None:
+        """Waits for all steps, and saves if they went well."""
+        went_well, checkpoints = self._finish(), self._checkpoints
+        if checkpoints is None or self._guard is None or checkpoints.has_failed:
+            return
+        history, trainer = self._monitor.history, self._trainer
+        if went_well and self._last is not None and len(history) != checkpoints.step:
+            batch, position = self._last
+            if self._guard.allows(trainer.state, lambda: trainer.is_finite_on(batch)):
+                states = from_each_process(self._batches.storable(position))
+                fields = {
+                    "last_batch": batch_digest(batch),
+                    "batches": {
+                        "first": self._batches.first,
+                        "states": None if None in states else states,
+                    },
+                }
+                checkpoints.save(trainer.parts(), history, fields)
+        if wait:
+            checkpoints.wait()
+
+
+def batch_digest(batch: PyTree) -> str | None:
+    return digest(batch) if all(map(is_local, jax.tree.leaves(batch))) else None

@@ -2,8 +2,7 @@
 
 import json
 import os
-import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext
 from typing import Any, Self
 
@@ -17,7 +16,10 @@ _KEPT = 2
 
 
 class Store:
-    """Each checkpoint is a folder `fit_<step>`, which gets that name only once it is whole."""
+    """Each checkpoint is a folder `fit_<step>`. Orbax knows which of them are whole.
+
+    In an object store a folder exists only while it has files, so none is assumed to exist.
+    """
 
     def __init__(self, directory: str | os.PathLike[str]) -> None:
         try:
@@ -25,19 +27,20 @@ class Store:
             from etils import epath
         except ImportError as error:
             raise ImportError(
-                "checkpoint_dir needs Orbax: pip install 'gradkit[checkpoint]'."
+                "Checkpoints need Orbax: pip install 'gradkit[checkpoint]'."
             ) from error
         text = os.fspath(directory)
         self._orbax = orbax
         self.root = epath.Path(text if "://" in text else os.path.abspath(os.path.expanduser(text)))
         if self.root.exists() and not self.root.is_dir():
             raise NotADirectoryError(f"checkpoint_dir must be a folder, but {self.root} is a file.")
-        self.root.mkdir(parents=True, exist_ok=True)
         self._known: set[int] = set()  # the steps that this run found or wrote
 
     @contextmanager
     def reserved(self) -> Iterator[Self]:
         """Keeps other runs out. Process 0 does so for all processes of this run."""
+        if "://" not in str(self.root):
+            self.root.mkdir(parents=True, exist_ok=True)  # for the lock
         with nullcontext(True) if jax.process_index() else claimed(str(self.root)) as free:
             if in_any_process(not free):
                 raise ValueError(
@@ -52,12 +55,8 @@ class Store:
 
     def steps(self) -> list[int]:
         """The steps of the whole checkpoints, in order."""
-        names = [re.fullmatch(r"fit_([1-9][0-9]*)", path.name) for path in self.root.iterdir()]
-        steps = sorted(int(name[1]) for name in names if name)
-        if "://" not in str(self.root):
-            return steps
-        # An object store cannot rename, so there Orbax leaves a mark when it has finished.
-        return [step for step in steps if (self.path(step) / "commit_success.txt").exists()]
+        names = self._orbax.step.standard_name_format(step_prefix="fit")
+        return sorted(found.step for found in names.find_all(self.root) if found.step)
 
     def record(self, step: int) -> Any:
         """Reads no array, so that a checkpoint of any format can be refused by name."""
@@ -90,8 +89,19 @@ class Store:
             raise self.damaged(step, f"Reading its arrays failed{cause}") from failure
         return arrays
 
-    def save(self, step: int, record: dict[str, Any], arrays: list[Any]) -> None:
-        """Adds a checkpoint, and only then removes older ones."""
+    def begin_save(
+        self, step: int, record: dict[str, Any], arrays: list[Any], files: dict[str, bytes]
+    ) -> Callable[[], None]:
+        """Does the part of a save that all processes do together, and that reads `arrays`.
+
+        Args:
+            step: The checkpoint's step.
+            record, arrays: Its two items.
+            files: Files to write before it, by their path in the root.
+
+        Returns:
+            A function that waits until the checkpoint is whole, and only then removes older ones.
+        """
         orbax, before = self._orbax, self.steps()
         # Where the folder cannot be locked, this is how a second run shows.
         if in_any_process(jax.process_index() == 0 and not self._known.issuperset(before)):
@@ -103,21 +113,41 @@ class Store:
         args = orbax.args.Composite(
             record=orbax.args.JsonSave(record), arrays=orbax.args.PyTreeSave(arrays)
         )
-        try:
+        checkpointer = self._checkpointer()
+
+        @contextmanager
+        def writing() -> Iterator[None]:
+            try:
+                yield
+            except Exception as error:
+                last = (
+                    f"That of step {before[-1]} is still whole." if before else "There is no other."
+                )
+                raise OSError(
+                    f"Could not write {self.path(step)}. {last} The cause: {error}"
+                ) from error
+
+        def finish() -> None:
+            with writing():
+                checkpointer.close()
+            self._known.add(step)
             if jax.process_index() == 0:
-                for unfinished in self.root.glob("fit_*.orbax-checkpoint-tmp*"):
-                    unfinished.rmtree()
-            with self._checkpointer() as checkpointer:
-                checkpointer.save(self.path(step), args=args, force=step not in before)
-        except Exception as error:
-            last = f"That of step {before[-1]} is still whole." if before else "There is no other."
-            raise OSError(
-                f"Could not write {self.path(step)}. {last} The cause: {error}"
-            ) from error
-        self._known.add(step)
-        if jax.process_index() == 0:
-            for old in [*before, step][:-_KEPT]:
-                self.path(old).rmtree()
+                for old in [*before, step][:-_KEPT]:
+                    self.path(old).rmtree()
+
+        with writing():
+            if jax.process_index() == 0:
+                self._prepare(files)
+            checkpointer.save(self.path(step), args=args, force=step not in before)
+        return finish
+
+    def _prepare(self, files: dict[str, bytes]) -> None:
+        if self.root.exists():
+            for unfinished in self.root.glob("fit_*.orbax-checkpoint-tmp*"):
+                unfinished.rmtree()
+        for name, data in files.items():
+            (self.root / name).parent.mkdir(parents=True, exist_ok=True)
+            (self.root / name).write_bytes(data)
 
     def damaged(self, step: int, cause: str) -> ValueError:
         earlier = [other for other in self.steps() if other < step]
@@ -132,7 +162,9 @@ class Store:
         registry = orbax.handlers.DefaultCheckpointHandlerRegistry()
         registry.add("record", orbax.args.JsonSave, orbax.JsonCheckpointHandler())
         registry.add("arrays", orbax.args.PyTreeSave, self._array_handler())
-        return orbax.Checkpointer(orbax.CompositeCheckpointHandler(handler_registry=registry))
+        # A single process calls all of this from a thread of its own.
+        kind = orbax.AsyncCheckpointer if jax.process_count() > 1 else orbax.Checkpointer
+        return kind(orbax.CompositeCheckpointHandler(handler_registry=registry))
 
     def _array_handler(self) -> Any:
         types = self._orbax.type_handlers

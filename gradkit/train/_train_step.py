@@ -1,8 +1,8 @@
-"""One training step, as a pure function."""
+"""One training step, as a pure function, and its compiled forms."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+import warnings
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,20 +10,17 @@ import optax
 from jax import Array
 from jax.tree_util import keystr
 
-from gradkit._core import PyTree, same_structure
+from gradkit._core import PyTree, TreeDef, is_inexact
 from gradkit._jaxpr import pointing_to_reverse_mode
 from gradkit.sparse import _is_rows as is_rows
-from gradkit.train._overflow import applied, watched
+from gradkit.train import _nnx
+from gradkit.train._loss import Loss, Outputs, checked_grads
+from gradkit.train._model import Model
+from gradkit.train._optimizers import PER_EXAMPLE, extra_arguments, needs_examples
+from gradkit.train._overflow import Trained, applied, watched
+from gradkit.train._state import State
 
-
-class State(NamedTuple):
-    """What a step hands to the next. Once `healthy` is False, no step changes it."""
-
-    params: PyTree
-    opt_state: PyTree
-    carry: PyTree
-    step: Array
-    healthy: Array
+NonFinite = Literal["raise", "skip", "pass"]
 
 
 class Report(NamedTuple):
@@ -37,109 +34,115 @@ class Report(NamedTuple):
     aux: PyTree
 
 
-def loss_arguments(carry: PyTree, batch: PyTree, key: Array | None) -> tuple[Any, ...]:
-    """What the loss gets after the parameters."""
-    return (*[carry] * (carry is not None), batch, *[key] * (key is not None))
-
-
 @dataclass(eq=False)
 class TrainStep:
-    """Calls a loss in the form that `gk.fit` was told it has, and applies the update."""
+    """Takes the gradient of a loss, and applies the update.
 
-    loss_fn: Callable[..., Any]
+    Attributes:
+        structure: That of the `State`.
+        checked, watched: What the entries of `Report.finite` are about, once the step has been
+            traced: those from before the update, and those from after it.
+    """
+
+    loss: Loss
     optimizer: optax.GradientTransformation
-    has_aux: bool
-    returns_grads: bool
-    # What the entries of `Report.finite` are about, once traced: before the update, and after.
+    nonfinite: NonFinite
+    model: Model
+    structure: TreeDef
     checked: tuple[str, ...] = ()
     watched: tuple[str, ...] = ()
+    _compiled: dict[Any, Any] = field(default_factory=dict)
+
+    def is_same(self, other: "TrainStep") -> bool:
+        def settings(step: TrainStep) -> tuple[Any, ...]:
+            return step.optimizer, step.nonfinite, step.model, step.structure
+
+        return self.loss.is_same(other.loss) and settings(self) == settings(other)
+
+    def compiled(self, shardings: tuple[Any, ...] = (), replicated: Any = None) -> Any:
+        """`on_leaves`, jitted. On a mesh, pass the sharding of each leaf and of the report."""
+        if shardings not in self._compiled:
+            options: Any = {"out_shardings": (list(shardings), replicated)} if shardings else {}
+            self._compiled[shardings] = jax.jit(self.on_leaves, donate_argnums=0, **options)
+        return self._compiled[shardings]
+
+    def on_leaves(self, leaves: list[Array], batch: PyTree, key: Any) -> tuple[list[Array], Report]:
+        """The step on the leaves of a state. Flattening a large model takes longer than a call."""
+        state, report = self(self.structure.unflatten(leaves), batch, key)
+        return jax.tree.leaves(state), report
+
+    def is_finite(self, leaves: list[Array], batch: PyTree, key: Any) -> bool:
+        """Whether a step from this state would be finite. The state stays as it is."""
+        if "trial" not in self._compiled:
+            self._compiled["trial"] = jax.jit(lambda *args: self.on_leaves(*args)[1].finite.all())
+        return bool(self._compiled["trial"](leaves, batch, key))
+
+    def ends_run(self, finite: Any) -> bool:
+        """Whether a step with this `Report.finite`, which is not all True, is the last."""
+        if self.nonfinite == "pass":
+            return not finite[len(self.checked) :].all()
+        return self.nonfinite == "raise"
 
     def __call__(self, state: State, batch: PyTree, key: Array | None) -> tuple[State, Report]:
         key = None if key is None else jax.random.fold_in(key, state.step)
-        args = loss_arguments(state.carry, batch, key)
+        model, arrays = self.model, self.model.by_position(state.params)
+        per_example = needs_examples(state.opt_state)
 
-        def evaluate(params: PyTree) -> tuple[Array, tuple[Any, Any, Any]]:
-            out, grads = self.loss_fn(params, *args), None
-            if self.returns_grads:
-                out, grads = _pair(out, "(its usual result, grads), as returns_grads is set")
-            loss, carry, aux = self._unpack(out, state.carry)
-            return loss, (carry, aux, grads)
+        def evaluate(trained: PyTree) -> tuple[Array, Outputs]:
+            return self.loss(model, arrays | model.from_trained(trained), state.carry, batch, key)
 
-        if self.returns_grads:
-            loss, (carry, aux, grads) = evaluate(state.params)
-            _check_like(grads, state.params, "grads", "params")
-        else:
-            gradient = pointing_to_reverse_mode()(jax.value_and_grad(evaluate, has_aux=True))
-            (loss, (carry, aux, _)), grads = gradient(state.params)
+        def differentiate(trained: PyTree) -> tuple[Array, Outputs]:
+            if self.loss.returns_grads:
+                loss, outputs = evaluate(trained)
+                grads = checked_grads(model, outputs.grads, trained, per_example)
+            elif per_example:
+                raise ValueError(PER_EXAMPLE)
+            else:
+                gradient = pointing_to_reverse_mode()(jax.value_and_grad(evaluate, has_aux=True))
+                (loss, outputs), grads = gradient(trained)
+            # JAX's gradient of a complex parameter is the conjugate of the way uphill.
+            grads = jax.tree.map(lambda g: jnp.conj(g) if jnp.iscomplexobj(g) else g, grads)
+            return loss, outputs._replace(grads=grads)
+
+        old = model.trained_tree(arrays), state.opt_state
+        loss, (carry, aux, grads, written) = differentiate(old[0])
+        if self.loss.returns_grads and not written:
+            _warn_of_unchanged_variables(state.params)
+
+        def update() -> tuple[PyTree, Trained]:
+            params = model.trained_tree(arrays | written)
+            extra = extra_arguments(
+                old[1], loss, grads, lambda p: evaluate(p)[0], lambda p: differentiate(p)[1].grads
+            )
+            optimizer = optax.with_extra_args_support(self.optimizer)
+            updates, opt_state = optimizer.update(grads, old[1], params, **extra)
+            return updates, (optax.apply_updates(params, updates), opt_state)
 
         leaves = jax.tree.leaves_with_path(grads, is_leaf=is_rows)
         self.checked = ("the loss", *(f"the gradient of params{keystr(p)}" for p, _ in leaves))
-        self.watched = tuple(name for name, _ in watched(state[:2]).values())
+        self.watched = tuple(name for name, _ in watched(old).values())
+        passes = self.nonfinite == "pass"
+        allowed = state.healthy & (passes | jnp.isfinite(loss))
+        (trained, opt_state), fine, accepted = applied(allowed, update, old, grads, passes)
+        finite = jnp.append(jnp.isfinite(loss), fine)
 
-        def update() -> tuple[Any, Any]:
-            return self._update(state, grads, loss, lambda params: evaluate(params)[0])
+        def kept(new: Array, old: Array) -> Array:
+            # An optimiser can drop a bad gradient, but not what that step left in a statistic.
+            sound = finite.all() | jnp.isfinite(new) if passes and is_inexact(new) else True
+            return jnp.where(accepted & sound, new, old)
 
-        healthy = state.healthy & jnp.isfinite(loss)
-        (params, opt_state), fine = applied(healthy, update, state[:2], grads)
-        healthy &= fine.all()
-        carry, step = jax.tree.map(
-            lambda new, old: jnp.where(healthy, new, old), (carry, state.step + 1), state[2:4]
+        arrays |= {i: kept(new, arrays[i]) for i, new in written.items()}
+        params = model.stored_tree(arrays | model.from_trained(trained))
+        healthy = state.healthy if self.nonfinite == "skip" else accepted
+        carry, step = jax.tree.map(kept, carry, state.carry), state.step + healthy.astype("uint32")
+        return State(params, opt_state, carry, step, healthy), Report(loss, finite, aux)
+
+
+def _warn_of_unchanged_variables(params: PyTree) -> None:
+    if any(_nnx.inside(params, "BatchStat") + _nnx.inside(params, "RngCount")):
+        warnings.warn(
+            "gk.fit: loss_fn left the model's batch statistics and random streams unchanged. If "
+            "it should change them, take the gradient with nnx.value_and_grad: jax.value_and_grad "
+            "works on a copy of the model.",
+            stacklevel=2,
         )
-        report = Report(loss, jnp.append(jnp.isfinite(loss), fine), aux)
-        return State(params, opt_state, carry, step, healthy), report
-
-    def _update(
-        self, state: State, grads: PyTree, loss: Array, value_fn: Callable[[Any], Array]
-    ) -> tuple[Any, Any]:
-        # JAX's gradient of a complex parameter is the conjugate of the way uphill.
-        grads = jax.tree.map(lambda g: jnp.conj(g) if jnp.iscomplexobj(g) else g, grads)
-        return optax.with_extra_args_support(self.optimizer).update(
-            grads, state.opt_state, state.params, value=loss, grad=grads, value_fn=value_fn
-        )
-
-    def _unpack(self, out: Any, old_carry: Any) -> tuple[Array, Any, Any]:
-        loss, carry, aux = out, None, None
-        if old_carry is not None and self.has_aux:
-            form = "(loss, (carry, aux)), as carry and has_aux are set"
-            loss, rest = _pair(out, form)
-            carry, aux = _pair(rest, form)
-        elif old_carry is not None:
-            loss, carry = _pair(out, "(loss, carry), as carry is set")
-        elif self.has_aux:
-            loss, aux = _pair(out, "(loss, aux), as has_aux is set")
-        if not isinstance(loss, (Array, float)):
-            raise TypeError(
-                f"loss_fn must return a scalar loss, but gave {jax.tree.structure(loss)}. If it "
-                "returns more, say so with has_aux, carry or returns_grads."
-            )
-        if jnp.shape(loss):
-            raise TypeError(
-                f"loss_fn must return a scalar loss, but gave shape {jnp.shape(loss)}. "
-                "Take its mean or sum."
-            )
-        _check_like(carry, old_carry, "a carry", "carry")
-        return jnp.asarray(loss), carry, aux
-
-
-def _pair(out: Any, form: str) -> tuple[Any, Any]:
-    if not isinstance(out, (tuple, list)) or len(out) != 2:
-        raise TypeError(f"loss_fn must return {form}, but gave {jax.tree.structure(out)}.")
-    return out[0], out[1]
-
-
-def _check_like(new: Any, old: Any, what: str, name: str) -> None:
-    # A RowTensor stands for a dense array.
-    new = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype) if is_rows(x) else x, new, is_leaf=is_rows
-    )
-    if not same_structure(new, old):
-        raise TypeError(
-            f"loss_fn returned {what} with the structure {jax.tree.structure(new)}, "
-            f"but {name} has {jax.tree.structure(old)}."
-        )
-    for (path, was), now in zip(jax.tree.leaves_with_path(old), jax.tree.leaves(new), strict=True):
-        if jnp.shape(now) != jnp.shape(was):
-            raise ValueError(
-                f"loss_fn returned {what} with shape {jnp.shape(now)} for {name}{keystr(path)}, "
-                f"which has shape {jnp.shape(was)}."
-            )

@@ -72,6 +72,13 @@ def names(folder):
     return sorted(path.name for path in folder.iterdir())
 
 
+def wait_for_saves():
+    """Waits until no checkpoint is being written."""
+    for thread in threading.enumerate():
+        if thread.name.startswith("gradkit-checkpoint"):
+            thread.join()
+
+
 def troubled(kill, directory):
     """The batches, with trouble from step 10 on, when the last checkpoint is that of step 8."""
 
@@ -85,6 +92,8 @@ def troubled(kill, directory):
         "renamed": lambda: (directory / "fit_12").exists(),
     }
     for step, batch in enumerate(batches()):
+        if step == 10:
+            wait_for_saves()
         if step == 10 and kill in moments:
             threading.Thread(target=when, args=[moments[kill]], daemon=True).start()
         elif step == 10 and kill == "disk":

@@ -129,7 +129,7 @@ def edit_record(**changes):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (edit_record(version=3, model=None), "format version 3.*Upgrade"),
+        (edit_record(version=4, model=None), "format version 4.*Upgrade"),
         (edit_record(format="other"), "not a checkpoint of gk.fit"),
         (edit_record(step=3), "cannot be read.*step 3"),
         (lambda folder: (folder / "record" / "metadata").write_text("{"), "cannot be read"),
@@ -172,7 +172,7 @@ def test_bad_arguments(tmp_path, monkeypatch):
         quadratic([1.0], checkpoint_dir=tmp_path)
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_opens_the_checkpoint_of_every_released_format(tmp_path, version):
     """These folders hold `runs.fit(runs.batches(), steps=6)`. Never write them again."""
     stored = Path(__file__).parent / "checkpoints" / f"version_{version}"
@@ -182,5 +182,5 @@ def test_opens_the_checkpoint_of_every_released_format(tmp_path, version):
     for a, b in zip(runs.arrays(resumed), runs.arrays(runs.fit(runs.batches(9))), strict=True):
         np.testing.assert_allclose(a, b, rtol=1e-3, atol=1e-6)
     records = [tmp_path / name / "record" / "metadata" for name in names(tmp_path)]
-    assert [json.loads(path.read_text())["version"] for path in records] == [version, 2]
+    assert [json.loads(path.read_text())["version"] for path in records] == [version, 3]
     assert_same(runs.fit(runs.batches(), steps=9, checkpoint_dir=tmp_path, **other), resumed)

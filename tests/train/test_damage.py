@@ -120,7 +120,7 @@ def test_every_flipped_bit_of_the_record_is_refused(tmp_path):
     file = tmp_path / "fit_1" / "record" / "metadata"
     good = file.read_bytes()
     edits = [flipped(good, at, 1 << at % 8) for at in range(len(good))]
-    edits += [good.replace(b'"version": 2', b'"version": %d' % n) for n in (0, 1, 3)]
+    edits += [good.replace(b'"version": 3', b'"version": %d' % n) for n in (0, 1, 2, 4)]
     for edit in edits:
         file.write_bytes(edit)
         with pytest.raises(ValueError, match=r"is damaged.*[Mm]ove it away"):

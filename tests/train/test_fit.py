@@ -72,7 +72,7 @@ def test_one_array_may_be_given_twice():
 def test_traces_once_and_reads_results_in_groups(monkeypatch):
     traces, reads, device_get = [], [], jax.device_get
     monkeypatch.setattr(jax, "device_get", lambda x: reads.append(1) or device_get(x))
-    monkeypatch.setattr("gradkit.train._history._SECONDS", 1e6)
+    monkeypatch.setattr("gradkit.train._monitor._SECONDS", 1e6)
 
     def loss(w, carry, x):
         traces.append(1)
@@ -87,7 +87,8 @@ def test_steps_takes_no_batch_too_many():
     batches = iter(BATCHES)
     assert len(fit(distance, PARAMS, optax.sgd(0.1), batches, steps=3).losses) == 3
     assert next(batches) is BATCHES[3]
-    assert len(fit(distance, PARAMS, optax.sgd(0.1), batches, steps=100).losses) == 4
+    with pytest.warns(UserWarning, match="ran out of batches after 4 steps, but steps is 100"):
+        assert fit(distance, PARAMS, optax.sgd(0.1), batches, steps=100).step == 4
     with pytest.warns(UserWarning, match="batches is empty or already used up"):
         assert_close(fit(distance, PARAMS, optax.sgd(0.1), batches).params, PARAMS, 0)
 
@@ -127,9 +128,13 @@ def test_a_non_finite_step_stops_the_run(bad, value, message):
 
 
 def test_the_progress_bar(capsys):
-    gk.fit(distance, PARAMS, optax.sgd(0.1), BATCHES)
+    def loss(params, x):
+        return distance(params, x), {"accuracy": 0.25, "inputs": x}
+
+    gk.fit(loss, PARAMS, optax.sgd(0.1), BATCHES, has_aux=True)
     shown = capsys.readouterr().err
-    assert "8/8" in shown and "loss=" in shown
+    assert "8/8" in shown and "loss=" in shown and "accuracy=0.25" in shown
+    assert "inputs" not in shown
     fit(distance, PARAMS, optax.sgd(0.1), BATCHES)
     assert capsys.readouterr() == ("", "")
 
@@ -148,6 +153,10 @@ def test_the_progress_bar(capsys):
         ({"optimizer": optax.adam}, "optimizer must be an optax optimiser"),
         ({"batches": {"x": BATCHES}}, "batches must yield one batch per step"),
         ({"steps": -1}, "steps must be at least 0"),
+        ({"callback": 5}, "callback must be a function"),
+        ({"callback_every": 0}, "callback_every must be at least 1"),
+        ({"nonfinite": "ignore"}, "nonfinite must be"),
+        ({"resume": "runs/first"}, "resume must be a FitResult"),
     ],
 )
 def test_bad_arguments(changes, message):

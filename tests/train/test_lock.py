@@ -11,7 +11,7 @@ import pytest
 
 import gradkit as gk
 from gradkit.train import _lock
-from tests.train.runs import assert_same, contents, names
+from tests.train.runs import assert_same, contents, names, wait_for_saves
 
 pytest.importorskip("orbax.checkpoint")
 fcntl = pytest.importorskip("fcntl")
@@ -38,6 +38,7 @@ def test_another_thread_is_refused_under_any_name(tmp_path, monkeypatch, has_flo
 
     def batches():
         yield 1.0
+        wait_for_saves()
         before = contents(folder)
         for name in (folder, link):  # a refusal must not release the lock either
             with ThreadPoolExecutor() as pool, pytest.raises(ValueError, match="Another run"):
@@ -61,6 +62,7 @@ def test_without_a_lock_another_runs_checkpoints_are_not_touched(tmp_path, monke
 
     def batches():
         yield 1.0
+        wait_for_saves()
         with monkeypatch.context() as other_process:
             other_process.setattr(_lock, "_claims", {})
             fit(tmp_path, [1.0, 5.0, 5.0])
@@ -97,9 +99,11 @@ def test_a_lock_file_that_is_removed_while_it_is_being_locked(tmp_path, monkeypa
 
 PAUSED = """
 import os, sys, optax, gradkit as gk
+from tests.train.runs import wait_for_saves
 
 def batches():
     yield 1.0
+    wait_for_saves()
     if os.fork():  # the child stands for a loader's worker, which outlives the run
         os.read(0, 1)
     print("paused", flush=True)

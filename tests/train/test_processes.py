@@ -61,6 +61,7 @@ def unbroken(tmp_path_factory):
         ("writing", -signal.SIGKILL, {8, 12}),
         ("renamed", -signal.SIGKILL, {12}),
         ("SIGINT", -signal.SIGINT, {10}),
+        ("SIGTERM", -signal.SIGTERM, {10}),
         ("disk", 1, {8}),
     ],
 )
@@ -84,8 +85,8 @@ def test_four_devices_take_up_a_run_of_one(tmp_path, unbroken):
 
 def test_two_processes_stop_together_and_resume(tmp_path, unbroken):
     out, folder = tmp_path / "out", tmp_path / "run"
-    stopped = pair(out, "--dir", folder, kill=["--kill", "SIGINT"])
-    assert all(status and "KeyboardInterrupt" in text for status, text in stopped), stopped
+    stopped = pair(out, "--dir", folder, kill=["--kill", "SIGTERM"])
+    assert [status for status, _ in stopped] == [-signal.SIGTERM] * 2, stopped
     assert sorted(path.name for path in folder.iterdir()) == ["fit_12", "fit_16"]
 
     (first, bar), (second, no_bar) = pair(out, "--dir", folder)
@@ -101,6 +102,7 @@ def test_two_processes_refuse_together(tmp_path):
 
     def batches():
         yield from runs.batches(2)
+        runs.wait_for_saves()
         refused = pair(out, "--dir", folder)
         assert all(status and "Another run" in text for status, text in refused), refused
 

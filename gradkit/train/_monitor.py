@@ -1,0 +1,99 @@
+"""Read the reports of many steps at once, a little after they were started, and show progress."""
+
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gradkit._core import PyTree
+from gradkit.train._history import History
+from gradkit.train._paths import plain
+from gradkit.train._train_step import Report
+
+# How far the host may run ahead of what it has read. This bounds the batches held in memory.
+_MOST_STEPS = 64
+_SECONDS = 0.25
+# Processes must all stop after the same step, so they read by count, and not by the clock.
+SHARED_GROUP = 8
+_MOST_SHOWN = 4
+
+
+def progress_bar(total: int | None, show: bool) -> Any:
+    with warnings.catch_warnings():
+        # Without ipywidgets tqdm warns, and then draws a bar of text, which does as well.
+        warnings.filterwarnings("ignore", "IProgress not found")
+        from tqdm.auto import tqdm
+    return tqdm(total=total, disable=not show, unit="step")
+
+
+class Monitor:
+    """Adds steps to a history, up to the first one that ends the run.
+
+    Attributes:
+        failure: The batch and report of that step.
+    """
+
+    def __init__(
+        self, history: History, bar: Any, shared: bool, ends_run: Callable[[Any], bool]
+    ) -> None:
+        self.history = history
+        self.failure: tuple[Any, Report] | None = None
+        self._bar, self._shared, self._ends_run = bar, shared, ends_run
+        self._pending: list[tuple[Any, Report]] = []
+        self._group = SHARED_GROUP if shared else 1
+        self._read_at = time.monotonic()
+        if len(history):
+            bar.n = bar.last_print_n = bar.initial = len(history)
+            bar.refresh()
+
+    def add(self, batch: PyTree, report: Report) -> None:
+        """Takes a step that may still be running."""
+        self._pending.append((batch, report))
+        if len(self._pending) > self._group:
+            # The newest step keeps the device busy while the host waits for the others.
+            self._read(self._group)
+            self._regroup()
+
+    def finish(self) -> None:
+        """Waits for all steps."""
+        if self.failure is None and self._pending:
+            self._read(len(self._pending))
+
+    def _read(self, count: int) -> None:
+        done, self._pending = self._pending[:count], self._pending[count:]
+        reports = jax.device_get([report for _, report in done])
+        skipped = [not report.finite.all() for report in reports]
+        for index in np.flatnonzero(skipped):
+            if self._ends_run(reports[index].finite):
+                self.failure = done[index][0], reports[index]
+                reports, skipped = reports[:index], skipped[:index]
+                break
+        if reports:
+            self.history.extend([r.loss for r in reports], skipped, [r.aux for r in reports])
+            if not self._bar.disable:
+                self._bar.set_postfix(_shown(reports[-1]), refresh=False)
+                self._bar.update(len(reports))
+
+    def _regroup(self) -> None:
+        if not self._shared:
+            now = time.monotonic()
+            fitting = int(self._group * _SECONDS / max(now - self._read_at, 1e-9))
+            self._group, self._read_at = max(1, min(fitting, 4 * self._group, _MOST_STEPS)), now
+
+
+def _shown(report: Report) -> dict[str, str]:
+    """The loss, and the first few real scalars of aux by name."""
+    scalars = {
+        ".".join(plain(path)) or "aux": x
+        for path, x in jax.tree.leaves_with_path(report.aux)
+        if not x.shape and jnp.issubdtype(x.dtype, jnp.number) and not jnp.iscomplexobj(x)
+    }
+    values = dict(list(scalars.items())[:_MOST_SHOWN])
+    values = {"loss": report.loss} | {
+        "aux.loss" if k == "loss" else k: x for k, x in values.items()
+    }
+    return {name: f"{float(x):.4g}" for name, x in values.items()}
