@@ -38,9 +38,12 @@ nav:
       - engines.md
   - Training:
       - training.md
+      - optimizers.md
+      - layers.md
       - debugging.md
       - checkpoints.md
       - scaling.md
+      - command.md
   - Background:
       - accelerators.md
       - performance.md

@@ -18,6 +18,7 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from importlib import metadata
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import jax
@@ -119,8 +120,13 @@ def mistakes():
     def doubling(loop, two):
         return jax.grad(lambda x: loop(lambda x: x < 5, lambda x: x * two(), x))(1.0)
 
-    def fit(params, batches):
-        return gk.fit(lambda w, x: w * x, params, optax.sgd(0.1), batches, progress=False)
+    def fit(params, batches, optimizer=None, **options):
+        optimizer = optimizer or optax.sgd(0.1)
+        return gk.fit(lambda w, x, *_: w * x, params, optimizer, batches, progress=False, **options)
+
+    def fit_twice(key):
+        first = fit(1.0, [1.0], key=key)
+        return fit(first.params, [1.0], key=key, opt_state=first.opt_state)
 
     def row_grad(loss):
         return sparse.value_and_row_grad(loss)(table)[1]
@@ -174,8 +180,11 @@ def mistakes():
         "also read as a whole": lambda: row_grad(lambda t: (t[ids] @ t.T).sum()),
         "RowTensor": lambda: adam.update(row_grad(lambda t: t[ids].sum()), adam.init(table)),
         "Training stopped at step": lambda: fit(1.0, [np.nan]),
-        "which has no gradient": lambda: fit(1, [1.0]),
-        "must be an array": lambda: fit(jnp.tanh, [1.0]),
+        "There is nothing to train": lambda: fit(1, [1.0]),
+        "holds arrays but is no pytree": lambda: fit(SimpleNamespace(w=table), [1.0]),
+        "one gradient for each example": lambda: fit(1.0, [1.0], optax.contrib.dpsgd(1, 1, 1, 0)),
+        "repeats the random numbers": lambda: fit_twice(jax.random.key(0)),
+        "ran out of batches": lambda: fit(1.0, [1.0], steps=2),
         "took no step": lambda: fit(1.0, []),
         "pass out_like": lambda: jax.jit(external.function(refuse, identity))(1.0),
         "needs a jvp": lambda: jacfwd(sin)(1.0),
