@@ -144,7 +144,7 @@ def fit(
             limits = [n for n in (length and first + length, steps) if n]
             show = progress and not (shared and jax.process_index())
             bar = stack.enter_context(progress_bar(min(limits, default=None), show))
-            monitor = Monitor(history, bar, shared, trainer.ends_run)
+            monitor = Monitor(history, bar, trainer)
             run = Run(trainer, source, monitor, checkpoints, guard)
             try:
                 run.train(checkpoint_every or _CHECKPOINT_EVERY, callback, callback_every)

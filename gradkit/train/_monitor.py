@@ -2,7 +2,6 @@
 
 import time
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,6 +12,7 @@ from gradkit._core import PyTree
 from gradkit.train._history import History
 from gradkit.train._paths import plain
 from gradkit.train._train_step import Report
+from gradkit.train._trainer import Trainer
 
 # How far the host may run ahead of what it has read. This bounds the batches held in memory.
 _MOST_STEPS = 64
@@ -37,14 +37,12 @@ class Monitor:
         failure: The batch and report of that step.
     """
 
-    def __init__(
-        self, history: History, bar: Any, shared: bool, ends_run: Callable[[Any], bool]
-    ) -> None:
+    def __init__(self, history: History, bar: Any, trainer: Trainer) -> None:
         self.history = history
         self.failure: tuple[Any, Report] | None = None
-        self._bar, self._shared, self._ends_run = bar, shared, ends_run
+        self._bar, self._trainer, self._shared = bar, trainer, trainer.is_multi_process
         self._pending: list[tuple[Any, Report]] = []
-        self._group = SHARED_GROUP if shared else 1
+        self._group = SHARED_GROUP if self._shared else 1
         self._read_at = time.monotonic()
         if len(history):
             bar.n = bar.last_print_n = bar.initial = len(history)
@@ -57,21 +55,24 @@ class Monitor:
             # The newest step keeps the device busy while the host waits for the others.
             self._read(self._group)
             self._regroup()
+        if len(self._pending) == self._group and self.failure is None:
+            self._trainer.end_group()
 
     def finish(self) -> None:
         """Waits for all steps."""
         if self.failure is None and self._pending:
+            if len(self._pending) < self._group:
+                self._trainer.end_group()
             self._read(len(self._pending))
 
     def _read(self, count: int) -> None:
         done, self._pending = self._pending[:count], self._pending[count:]
         reports = jax.device_get([report for _, report in done])
-        skipped = [not report.finite.all() for report in reports]
-        for index in np.flatnonzero(skipped):
-            if self._ends_run(reports[index].finite):
-                self.failure = done[index][0], reports[index]
-                reports, skipped = reports[:index], skipped[:index]
-                break
+        batches, skipped = [batch for batch, _ in done], [not r.finite.all() for r in reports]
+        if found := self._trainer.first_failure(batches, reports, np.array(skipped)):
+            index, report = found
+            self.failure = batches[index], report
+            reports, skipped = reports[:index], skipped[:index]
         if reports:
             self.history.extend([r.loss for r in reports], skipped, [r.aux for r in reports])
             if not self._bar.disable:

@@ -6,6 +6,7 @@ are watched: once Adam's second moment is infinite, that parameter silently neve
 rest is not, since line searches and schedules use infinity for "none yet".
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -47,45 +48,72 @@ def watched(old: Trained) -> dict[int, tuple[str, int]]:
     return found
 
 
+def has_rows(grads: PyTree) -> bool:
+    return any(isinstance(node, RowTensor) for node in _nodes(grads))
+
+
+def _all_finite(array: Array) -> Array:
+    """Whether an array has no NaN or infinity, in the way that is quickest on each platform."""
+
+    def by_product(x: Array) -> Array:
+        # XLA's reductions are several times slower on a CPU than its matrix-vector product.
+        zeros = jax.lax.optimization_barrier(jnp.zeros(x.shape[-1], x.dtype))
+        return (x.reshape(math.prod(x.shape[:-1]), len(zeros)) @ zeros).sum() == 0
+
+    def by_reduction(x: Array) -> Array:
+        return jnp.isfinite(x).all()
+
+    is_matrix = jnp.ndim(array) > 1 and array.dtype in (jnp.float32, jnp.float64)
+    if is_matrix and jax.typeof(array).sharding.mesh.empty:
+        return jax.lax.platform_dependent(array, cpu=by_product, default=by_reduction)
+    return by_reduction(array)
+
+
+def still_fine(new: Trained, old: Trained) -> Array:
+    """For each watched leaf, whether `new` has no NaN or infinity that `old` did not have."""
+    return _passed(_checks(jax.tree.leaves(new), jax.tree.leaves(old), watched(old)))
+
+
+def unguarded(new: Trained, old: Trained, grads: PyTree) -> tuple[Trained, Array, Array]:
+    """As `applied`, but it always applies the update, and checks the gradients alone."""
+    fine = jnp.array([_all_finite(grad) for grad in jax.tree.leaves(grads)], bool)
+    # XLA drops this choice. It only gives each leaf the dtype that it has in a guarded step.
+    return jax.tree.map(lambda a, b: jnp.where(True, a, b), new, old), fine, jnp.array(True)
+
+
 def applied(
-    allowed: Array, update: Update, old: Trained, grads: PyTree, passes: bool
+    allowed: Array, new: Trained, old: Trained, grads: PyTree, passes: bool
 ) -> tuple[Trained, Array, Array]:
     """Applies an update if it is fine.
 
     Args:
         allowed: Whether the run and this step's loss are fine.
-        update: Returns the optimiser's updates, and the state after them.
+        new: The state after the update.
         old: The state to keep unless all is fine.
-        grads: The gradients that `update` applies.
+        grads: The gradients that the update is from.
         passes: Whether the optimiser may get a gradient that is not finite.
 
     Returns:
         The state to go on with, whether each gradient and then each watched leaf is fine, and
         whether the update was applied.
     """
-    count = len(_nodes(grads))
-
-    def accepts(fine: Array) -> Array:
-        return allowed & fine[count * passes :].all()
-
-    if any(isinstance(node, RowTensor) for node in _nodes(grads)):
-        new, fine = _applied_by_rows(allowed, update, old, grads, passes)
-        return new, fine, accepts(fine)
-    _, new = update()
     before: list[Check] = [(i, jnp.isfinite(grad)) for i, grad in enumerate(jax.tree.leaves(grads))]
     after = _checks(jax.tree.leaves(new), jax.tree.leaves(old), watched(old))
     if passes or list(map(jnp.shape, _nodes(grads))) != list(map(jnp.shape, _nodes(old[0]))):
         fine = jnp.concatenate([_passed(before), _passed(after)])
     else:
         fine = _passed(before + after)
-    accepted = accepts(fine)
+    accepted = allowed & fine[len(before) * passes :].all()
     return jax.tree.map(lambda a, b: jnp.where(accepted, a, b), new, old), fine, accepted
 
 
-def _applied_by_rows(
+def applied_by_rows(
     allowed: Array, update: Update, old: Trained, grads: PyTree, passes: bool
-) -> tuple[Trained, Array]:
-    """Chooses by branches, since `jnp.where` would read and write every row of every table."""
+) -> tuple[Trained, Array, Array]:
+    """As `applied`, for row gradients. `update` returns the updates, and the state after them.
+
+    It chooses by branches, since `jnp.where` would read and write every row of every table.
+    """
     places, wholes, grads = watched(old), jax.tree.leaves(old), _nodes(grads)
     ids = {
         i: grads[owner].indices
@@ -126,10 +154,9 @@ def _applied_by_rows(
     finite = jnp.stack(
         [jnp.isfinite(g.values if isinstance(g, RowTensor) else g).all() for g in grads]
     )
-    new, fine = jax.lax.cond(
-        allowed & (passes | finite.all()), attempt, lambda: (old, jnp.ones(len(places), bool))
-    )
-    return new, jnp.concatenate([finite, fine])
+    allowed &= passes | finite.all()
+    new, fine = jax.lax.cond(allowed, attempt, lambda: (old, jnp.ones(len(places), bool)))
+    return new, jnp.concatenate([finite, fine]), allowed & fine.all()
 
 
 def _nodes(tree: PyTree) -> list[Any]:

@@ -17,7 +17,16 @@ from gradkit.train import _nnx
 from gradkit.train._loss import Loss, Outputs, checked_grads
 from gradkit.train._model import Model
 from gradkit.train._optimizers import PER_EXAMPLE, extra_arguments, needs_examples
-from gradkit.train._overflow import Trained, applied, watched
+from gradkit.train._overflow import (
+    Trained,
+    applied,
+    applied_by_rows,
+    has_rows,
+    still_fine,
+    unguarded,
+    watched,
+)
+from gradkit.train._rollback import Screen, can_copy
 from gradkit.train._state import State
 
 NonFinite = Literal["raise", "skip", "pass"]
@@ -27,6 +36,7 @@ class Report(NamedTuple):
     """What the host learns of a step.
 
     `finite` has the loss first, then each gradient leaf, and then each leaf that the update writes.
+    A step that is not guarded leaves out the last of these.
     """
 
     loss: Array
@@ -42,6 +52,8 @@ class TrainStep:
         structure: That of the `State`.
         checked, watched: What the entries of `Report.finite` are about, once the step has been
             traced: those from before the update, and those from after it.
+        is_guarded: Whether the step itself withholds an update that is not finite, or else leaves
+            that to a `Rollback`. It is None until the step has been traced.
     """
 
     loss: Loss
@@ -51,6 +63,7 @@ class TrainStep:
     structure: TreeDef
     checked: tuple[str, ...] = ()
     watched: tuple[str, ...] = ()
+    is_guarded: bool | None = None
     _compiled: dict[Any, Any] = field(default_factory=dict)
 
     def is_same(self, other: "TrainStep") -> bool:
@@ -76,6 +89,20 @@ class TrainStep:
         if "trial" not in self._compiled:
             self._compiled["trial"] = jax.jit(lambda *args: self.on_leaves(*args)[1].finite.all())
         return bool(self._compiled["trial"](leaves, batch, key))
+
+    def snapshot(self, earlier: list[Array], later: list[Array]) -> tuple[list[Array], Array]:
+        """A copy of a later state, and whether each watched leaf is still fine in it."""
+
+        def trained(leaves: list[Array]) -> Trained:
+            state = self.structure.unflatten(leaves)
+            return self.model.trained_tree(self.model.by_position(state.params)), state.opt_state
+
+        def snapshot(old: list[Array], new: list[Array]) -> tuple[list[Array], Array]:
+            return [leaf.copy() for leaf in new], still_fine(trained(new), trained(old))
+
+        if "snapshot" not in self._compiled:
+            self._compiled["snapshot"] = jax.jit(snapshot)
+        return self._compiled["snapshot"](earlier, later)
 
     def ends_run(self, finite: Any) -> bool:
         """Whether a step with this `Report.finite`, which is not all True, is the last."""
@@ -105,7 +132,8 @@ class TrainStep:
             return loss, outputs._replace(grads=grads)
 
         old = model.trained_tree(arrays), state.opt_state
-        loss, (carry, aux, grads, written) = differentiate(old[0])
+        screen = Screen(self.is_guarded is None and self.nonfinite == "raise" and can_copy(state))
+        loss, (carry, aux, grads, written) = screen(lambda: differentiate(old[0]))
         if self.loss.returns_grads and not written:
             _warn_of_unchanged_variables(state.params)
 
@@ -123,7 +151,17 @@ class TrainStep:
         self.watched = tuple(name for name, _ in watched(old).values())
         passes = self.nonfinite == "pass"
         allowed = state.healthy & (passes | jnp.isfinite(loss))
-        (trained, opt_state), fine, accepted = applied(allowed, update, old, grads, passes)
+        by_rows = has_rows(grads)
+        new: Any = None if by_rows else screen(lambda: update()[1])
+        if self.is_guarded is None:
+            self.is_guarded = by_rows or not screen.is_safe
+        if by_rows:
+            new, fine, accepted = applied_by_rows(allowed, update, old, grads, passes)
+        elif self.is_guarded:
+            new, fine, accepted = applied(allowed, new, old, grads, passes)
+        else:
+            new, fine, accepted = unguarded(new, old, grads)
+        trained, opt_state = new
         finite = jnp.append(jnp.isfinite(loss), fine)
 
         def kept(new: Array, old: Array) -> Array:

@@ -3,6 +3,8 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from gradkit._core import PyTree
 from gradkit.train import _nnx
@@ -13,6 +15,7 @@ from gradkit.train._model import Model
 from gradkit.train._paths import conformed
 from gradkit.train._placement import Placement
 from gradkit.train._results import Continuation, FitResult
+from gradkit.train._rollback import Rollback
 from gradkit.train._state import State, StateMaker
 from gradkit.train._train_step import NonFinite, Report, TrainStep
 
@@ -38,6 +41,7 @@ class Trainer:
         self.key: Any = None
         self._leaves: list[jax.Array] = []
         self._compiled: Any = None
+        self._rollback: Rollback | None = None
 
     @property
     def model(self) -> Model:
@@ -73,6 +77,7 @@ class Trainer:
         if self.train_step is None or not new.is_same(self.train_step):
             self.train_step = new
         self._leaves, self.key, self._compiled = leaves, key, self.train_step.compiled()
+        self._rollback = None
 
     def place(self, example: list[PyTree]) -> None:
         """Puts the state on the mesh, if there is one."""
@@ -117,11 +122,41 @@ class Trainer:
         return batch if self._placement is None else self._placement.batch(batch)
 
     def step(self, placed: PyTree) -> Report:
+        if self.train_step.is_guarded is None and jax.config.values["jax_disable_jit"]:
+            self.train_step.is_guarded = True  # the loss may be one that cannot be traced
+        elif self.train_step.is_guarded is None:
+            self._compiled.trace(self._leaves, placed, self.key)
+        if self._rollback is None and not self.train_step.is_guarded:
+            self._rollback = Rollback(self.train_step.snapshot, self._leaves)
         self._leaves, report = self._compiled(self._leaves, placed, self.key)
         return report
 
-    def ends_run(self, finite: Any) -> bool:
-        return self.train_step.ends_run(finite)
+    def end_group(self) -> None:
+        """Marks the steps since the last call as the group that `first_failure` gets next."""
+        if self._rollback is not None:
+            self._rollback.end_group(self._leaves)
+
+    def first_failure(
+        self, batches: list[PyTree], reports: list[Report], skipped: np.ndarray
+    ) -> tuple[int, Report] | None:
+        """The index and report of the step that ends the run, if a group has one.
+
+        The state is then that from before this step. `skipped` flags the reports with a fault.
+        """
+        if self._rollback is None:
+            ends = (
+                i for i in np.flatnonzero(skipped) if self.train_step.ends_run(reports[i].finite)
+            )
+            return next(((int(i), reports[i]) for i in ends), None)
+
+        def step(leaves: list[jax.Array], index: int) -> list[jax.Array]:
+            return self._compiled(leaves, self.placed(batches[index]), self.key)[0]
+
+        if (found := self._rollback.first_failure(list(~skipped), step)) is None:
+            return None
+        index, self._leaves, fine = found
+        before = reports[index].finite[: len(self.train_step.checked)]
+        return index, reports[index]._replace(finite=jnp.append(before, fine))
 
     def is_finite_on(self, batch: PyTree) -> bool:
         return self.train_step.is_finite(self._leaves, self.placed(batch), self.key)

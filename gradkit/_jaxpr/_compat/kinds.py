@@ -141,6 +141,7 @@ LU = _kind("lu")
 TRIANGULAR_SOLVE = _kind("triangular_solve")
 ELIMINATIONS = LU | TRIANGULAR_SOLVE
 SPECTRAL = _kind("eigh svd")
+ITERATIVE = SPECTRAL | _kind("eig schur")
 MATRIX_FUNCTIONS = CHOLESKY | ELIMINATIONS | SPECTRAL | _kind("eig qr")
 
 # Shapes and indexing.
@@ -228,6 +229,16 @@ VECTORISABLE = CHEAP | _kind(
     " lgamma log log1p lt name ne nextafter not or pow real reduce_and reduce_max reduce_min"
     " reduce_or reduce_precision reduce_prod reduce_sum rem round rsqrt scatter-add shift_left"
     " shift_right_arithmetic shift_right_logical sign sin sinh sqrt stack tan tile unstack xor"
+)
+# These only mark, scale or multiply their operands, or tell the platform.
+HARMLESS = (
+    ATTACH
+    | PLATFORM_INDEX
+    | POLYNOMIAL
+    | MULTIPLY_ADD
+    | SPMM_PULLBACK
+    | ZEROS
+    | _kind("gradkit_detach gradkit_reverse_only")
 )
 # These depend on their operands alone, provided that any programs in them do. Callbacks, foreign
 # calls and other libraries' primitives are not among them.
