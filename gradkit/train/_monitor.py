@@ -67,7 +67,7 @@ class Monitor:
 
     def _read(self, count: int) -> None:
         done, self._pending = self._pending[:count], self._pending[count:]
-        reports = jax.device_get([report for _, report in done])
+        reports = _fetched([report for _, report in done])
         batches, skipped = [batch for batch, _ in done], [not r.finite.all() for r in reports]
         if found := self._trainer.first_failure(batches, reports, np.array(skipped)):
             index, report = found
@@ -84,6 +84,14 @@ class Monitor:
             now = time.monotonic()
             fitting = int(self._group * _SECONDS / max(now - self._read_at, 1e-9))
             self._group, self._read_at = max(1, min(fitting, 4 * self._group, _MOST_STEPS)), now
+
+
+def _fetched(reports: list[Report]) -> list[Report]:
+    if jax.default_backend() != "cpu":
+        return jax.device_get(reports)
+    # NumPy reads a CPU's buffer in place, at a fraction of the cost. It cannot read aux's keys.
+    pairs = zip(reports, jax.device_get([report.aux for report in reports]), strict=True)
+    return [Report(np.asarray(r.loss), np.asarray(r.finite), aux) for r, aux in pairs]
 
 
 def _shown(report: Report) -> dict[str, str]:
