@@ -2,11 +2,10 @@
 
 Both loops read the same NumPy batches. The hand-written one donates its state, and never waits for
 the device. Each is timed from its first step after compiling to the end of its last, so the time of
-`fit` includes every save but the one at its end.
+`fit` includes every save but the one at its end. Each keeps its best time of several rounds.
 """
 
 import itertools
-import statistics
 import tempfile
 import time
 from functools import partial
@@ -141,9 +140,9 @@ def main():
             seconds, want = hand(batches)
             ours = [with_fit(loss, model, batches, mode) for mode in ("raise", "skip")]
             check_equal(ours[0][1], want)
-            rounds.append([seconds, *(own / seconds for own, _ in ours)])
-        seconds, plain, skipping = map(statistics.median, zip(*rounds, strict=True))
-        row(name, f"{1e3 * seconds / (STEPS - 1):.3g}", f"{plain:.2f}x", f"{skipping:.2f}x")
+            rounds.append([seconds, *(own for own, _ in ours)])
+        best, *others = np.min(rounds, axis=0)
+        row(name, f"{1e3 * best / (STEPS - 1):.3g}", *(f"{own / best:.2f}x" for own in others))
 
 
 if __name__ == "__main__":

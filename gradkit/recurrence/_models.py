@@ -10,6 +10,7 @@ from gradkit._core import (
     Skeleton,
     constant_leaves,
     is_inexact,
+    library_class,
     merge,
     select,
     split_constants,
@@ -45,6 +46,16 @@ class JittedOnModels:
         self._of_model = jax.jit(of_model, static_argnums=0)
 
     def __call__(self, params: PyTree, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return self._call(params, *args, **kwargs)
+        except library_class("flax.errors", "TraceContextError") as error:
+            error.add_note(
+                "The step of gk.tbptt cannot change the model, as dropout and batch norm do in "
+                "training mode. Keep such variables in the carry, or pass keys in xs."
+            )
+            raise
+
+    def _call(self, params: PyTree, /, *args: Any, **kwargs: Any) -> Any:
         is_constant = constant_leaves(params)
         if not any(is_constant) and all(map(is_inexact, jax.tree.leaves(params))):
             return self._of_floats(params, *args, **kwargs)

@@ -143,7 +143,18 @@ class FlatCall:
 
     def forward(self, *leaves: Any) -> list[Value]:
         fn = at_precision(self._precision, self._op.fn)
-        return self.flat_outputs(fn(*self._arguments(leaves), **self._attributes))
+        arguments, variable = self._arguments(leaves), library_class("flax.nnx", "Variable")
+        nodes = jax.tree.leaves(arguments, lambda x: isinstance(x, variable)) if variable else []
+        variables = [node for node in nodes if isinstance(node, variable)]
+        before = jax.tree.leaves(variables)
+        out = fn(*arguments, **self._attributes)
+        if list(map(id, before)) != list(map(id, jax.tree.leaves(variables))):
+            raise ValueError(
+                f"Op {self._op.name!r} changed a variable of an NNX model, as dropout and batch "
+                "norm do in training mode. An op gets a copy, so the change would be lost. Work "
+                "on nnx.clone(model), and return the variables that it changes."
+            )
+        return self.flat_outputs(out)
 
     def flat_outputs(self, out: Value) -> list[Value]:
         outs, self._outputs = jax.tree.flatten(as_arrays(out, f"Op {self._op.name!r}: its result"))

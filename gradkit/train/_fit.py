@@ -149,6 +149,8 @@ def fit(
             try:
                 run.train(checkpoint_every or _CHECKPOINT_EVERY, callback, callback_every)
             except BaseException as error:
+                if monitor.failure is not None and isinstance(error, Exception):
+                    raise non_finite_error(trainer, monitor) from error  # which happened first
                 if run.in_order and len(history) and monitor.failure is None and not shared:
                     error.__dict__["fit_result"] = trainer.result(history, final=True)
                     error.add_note(f"This error's fit_result holds the first {len(history)} steps.")

@@ -51,7 +51,8 @@ class Loss:
         self, model: Model, arrays: dict[int, Array], carry: PyTree, batch: PyTree, key: Any
     ) -> tuple[Array, Outputs]:
         whole = model.whole(arrays)
-        out, grads = self.fn(whole, *loss_arguments(carry, batch, key)), None
+        own = jax.tree.map(lambda x: x, carry)  # NNX lets only an object made in this trace change
+        out, grads = self.fn(whole, *loss_arguments(own, batch, key)), None
         if self.returns_grads:
             out, grads = _pair(out, "(its usual result, grads), as returns_grads is set")
         loss, carry, aux = self._unpack(out, carry)

@@ -10,6 +10,11 @@ from jax.tree_util import KeyPath, keystr
 from gradkit._core import PyTree
 from gradkit.train._paths import plain
 
+ON_FUNCTIONS = (
+    "A function passed as trainable gets the whole model and returns a pytree of booleans, as "
+    "jax.tree.map_with_path can make. It is no filter of Equinox or NNX, which gets a single leaf"
+)
+
 
 class Mask:
     """A prefix of a model's pytree with booleans as leaves, or a function that returns one.
@@ -21,7 +26,11 @@ class Mask:
         # A mask that is made from a module is callable too, but its leaves are not.
         leaves = jax.tree.leaves(mask)
         if callable(mask) and all(map(callable, leaves)) and not isinstance(mask, type):
-            mask = mask(params)
+            try:
+                mask = mask(params)
+            except TypeError as error:
+                error.add_note(f"{ON_FUNCTIONS}.")
+                raise
         self._flags = {plain(path): flag for path, flag in jax.tree.leaves_with_path(mask)}
         known = {plain(path[:end]) for path in paths for end in range(len(path) + 1)}
         for path, _ in jax.tree.leaves_with_path(mask):

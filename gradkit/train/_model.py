@@ -26,7 +26,7 @@ from gradkit._core import (
 )
 from gradkit.sparse import _is_rows as is_rows
 from gradkit.train import _nnx
-from gradkit.train._mask import Mask
+from gradkit.train._mask import ON_FUNCTIONS, Mask
 from gradkit.train._paths import address, is_setting
 
 
@@ -186,7 +186,7 @@ def check_trains_something(model: Model, arrays: dict[int, Any], masked: bool) -
         return
     first = jax.tree.leaves(model.pytree(arrays))[0]
     if masked:
-        cause = "trainable freezes every parameter"
+        cause = f"trainable freezes every parameter. {ON_FUNCTIONS}"
     elif model.is_nnx:
         cause = "the model has no nnx.Param"
     elif is_array(first) or isinstance(first, int):

@@ -20,6 +20,7 @@ _SECONDS = 0.25
 # Processes must all stop after the same step, so they read by count, and not by the clock.
 SHARED_GROUP = 8
 _MOST_SHOWN = 4
+_LONG_STALL = 20
 
 
 def progress_bar(total: int | None, show: bool) -> Any:
@@ -43,7 +44,7 @@ class Monitor:
         self._bar, self._trainer, self._shared = bar, trainer, trainer.is_multi_process
         self._pending: list[tuple[Any, Report]] = []
         self._group = SHARED_GROUP if self._shared else 1
-        self._read_at = time.monotonic()
+        self._read_at, self._most, self._stall = time.monotonic(), _MOST_STEPS, 0
         if len(history):
             bar.n = bar.last_print_n = bar.initial = len(history)
             bar.refresh()
@@ -73,17 +74,30 @@ class Monitor:
             index, report = found
             self.failure = batches[index], report
             reports, skipped = reports[:index], skipped[:index]
+        if any(isinstance(x, jax.Array) and x.is_deleted() for x in jax.tree.leaves(batches[0])):
+            self._most = 1  # a loader deletes or donates its batches, so none can be replayed
+        self._note_stall(skipped)
         if reports:
             self.history.extend([r.loss for r in reports], skipped, [r.aux for r in reports])
             if not self._bar.disable:
                 self._bar.set_postfix(_shown(reports[-1]), refresh=False)
                 self._bar.update(len(reports))
 
+    def _note_stall(self, skipped: list[bool]) -> None:
+        for step, was_skipped in enumerate(skipped, len(self.history)):
+            self._stall = self._stall + 1 if was_skipped else 0
+            if self._stall == _LONG_STALL and self._trainer.train_step.nonfinite == "skip":
+                warnings.warn(
+                    f"gk.fit has skipped {_LONG_STALL} steps in a row, up to step {step}. The "
+                    'state itself may be at fault. nonfinite="raise" tells what is not finite.',
+                    stacklevel=2,
+                )
+
     def _regroup(self) -> None:
         if not self._shared:
             now = time.monotonic()
             fitting = int(self._group * _SECONDS / max(now - self._read_at, 1e-9))
-            self._group, self._read_at = max(1, min(fitting, 4 * self._group, _MOST_STEPS)), now
+            self._group, self._read_at = max(1, min(fitting, 4 * self._group, self._most)), now
 
 
 def _fetched(reports: list[Report]) -> list[Report]:

@@ -98,13 +98,15 @@ class Run:
         """Calls back, and tells whether the run goes on."""
         if not self._finish():
             return False
+        run = self._trainer.result(self._monitor.history, False)
         try:
-            returned, stops = callback(self._trainer.result(self._monitor.history, False)), False
+            returned, stops = callback(run), False
         except StopIteration:
             returned, stops = None, True
+        is_model = type(returned) is type(run.params) and getattr(returned, "shape", None) != ()
         if isinstance(returned, FitResult):
             self._trainer.go_on_from(returned, self._batches.count, [batch])
-        elif isinstance(returned, (bool, dict, tuple)):
+        elif is_model or isinstance(returned, (bool, dict, tuple)):
             raise TypeError(
                 f"callback must return a FitResult or None, but gave a {type(returned).__name__}. "
                 "To end the run, raise StopIteration. To change it, return "

@@ -12,6 +12,7 @@ from jax import Array
 from gradkit._core import PyTree, same_structure
 from gradkit.train._inputs import copied
 from gradkit.train._model import Model, check_trains_something, split_model
+from gradkit.train._optimizers import advice_on_failure
 from gradkit.train._paths import conformed
 
 
@@ -50,7 +51,8 @@ class StateMaker:
         stored = copied(model.stored_tree(arrays), "params")
         trained = model.trained_tree(model.by_position(stored))
         if opt_state is None and not origin:
-            opt_state = self.optimizer.init(trained)
+            with advice_on_failure(model):
+                opt_state = self.optimizer.init(trained)
         elif origin or not model.is_all_trained:
             opt_state = self._for(trained, opt_state, origin)
         # The copy also parts buffers that the optimiser shares, which could not be donated twice.

@@ -1,6 +1,5 @@
 """One training step, as a pure function, and its compiled forms."""
 
-import warnings
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -13,10 +12,15 @@ from jax.tree_util import keystr
 from gradkit._core import PyTree, TreeDef, is_inexact
 from gradkit._jaxpr import pointing_to_reverse_mode
 from gradkit.sparse import _is_rows as is_rows
-from gradkit.train import _nnx
 from gradkit.train._loss import Loss, Outputs, checked_grads
+from gradkit.train._lost_writes import warn_of_lost_writes
 from gradkit.train._model import Model
-from gradkit.train._optimizers import PER_EXAMPLE, extra_arguments, needs_examples
+from gradkit.train._optimizers import (
+    PER_EXAMPLE,
+    advice_on_failure,
+    extra_arguments,
+    needs_examples,
+)
 from gradkit.train._overflow import (
     Trained,
     applied,
@@ -39,8 +43,8 @@ class Report(NamedTuple):
     A step that is not guarded leaves out the last of these.
     """
 
-    loss: Array
-    finite: Array
+    loss: Any
+    finite: Any
     aux: PyTree
 
 
@@ -134,8 +138,13 @@ class TrainStep:
         old = model.trained_tree(arrays), state.opt_state
         screen = Screen(self.is_guarded is None and self.nonfinite == "raise" and can_copy(state))
         loss, (carry, aux, grads, written) = screen(lambda: differentiate(old[0]))
-        if self.loss.returns_grads and not written:
-            _warn_of_unchanged_variables(state.params)
+        if model.is_nnx:
+            warn_of_lost_writes(
+                model,
+                arrays,
+                written,
+                lambda own: self.loss(model, own, state.carry, batch, key)[0],
+            )
 
         def update() -> tuple[PyTree, Trained]:
             params = model.trained_tree(arrays | written)
@@ -143,7 +152,8 @@ class TrainStep:
                 old[1], loss, grads, lambda p: evaluate(p)[0], lambda p: differentiate(p)[1].grads
             )
             optimizer = optax.with_extra_args_support(self.optimizer)
-            updates, opt_state = optimizer.update(grads, old[1], params, **extra)
+            with advice_on_failure(model, old[1]):
+                updates, opt_state = optimizer.update(grads, old[1], params, **extra)
             return updates, (optax.apply_updates(params, updates), opt_state)
 
         leaves = jax.tree.leaves_with_path(grads, is_leaf=is_rows)
@@ -154,7 +164,9 @@ class TrainStep:
         by_rows = has_rows(grads)
         new: Any = None if by_rows else screen(lambda: update()[1])
         if self.is_guarded is None:
-            self.is_guarded = by_rows or not screen.is_safe
+            # A loss that writes a parameter, as by clipping it, could hide an infinity in it.
+            rewrites = not written.keys().isdisjoint(model.trained)
+            self.is_guarded = by_rows or rewrites or not screen.is_safe
         if by_rows:
             new, fine, accepted = applied_by_rows(allowed, update, old, grads, passes)
         elif self.is_guarded:
@@ -174,13 +186,3 @@ class TrainStep:
         healthy = state.healthy if self.nonfinite == "skip" else accepted
         carry, step = jax.tree.map(kept, carry, state.carry), state.step + healthy.astype("uint32")
         return State(params, opt_state, carry, step, healthy), Report(loss, finite, aux)
-
-
-def _warn_of_unchanged_variables(params: PyTree) -> None:
-    if any(_nnx.inside(params, "BatchStat") + _nnx.inside(params, "RngCount")):
-        warnings.warn(
-            "gk.fit: loss_fn left the model's batch statistics and random streams unchanged. If "
-            "it should change them, take the gradient with nnx.value_and_grad: jax.value_and_grad "
-            "works on a copy of the model.",
-            stacklevel=2,
-        )

@@ -1,9 +1,9 @@
 """A run's state on its devices, with the compiled step that advances it."""
 
+import warnings
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from gradkit._core import PyTree
@@ -12,7 +12,7 @@ from gradkit.train._history import History
 from gradkit.train._inputs import copied
 from gradkit.train._loss import Loss
 from gradkit.train._model import Model
-from gradkit.train._paths import conformed
+from gradkit.train._paths import conformed, is_sparse
 from gradkit.train._placement import Placement
 from gradkit.train._results import Continuation, FitResult
 from gradkit.train._rollback import Rollback
@@ -113,8 +113,18 @@ class Trainer:
         """Takes the state that a callback has returned."""
         origin, old = "The callback's result.", self.parts()
         # These only check. A checkpoint is restored into the leaves that a run starts with.
-        conformed(_nnx.as_pytree(result.params), old["params"], f"{origin}params")
+        new = _nnx.as_pytree(result.params)
+        conformed(new, old["params"], f"{origin}params")
         conformed(result.carry, old["carry"], f"{origin}carry")
+        settings: Any = [jax.tree.structure(tree, is_sparse) for tree in (new, old["params"])]
+        if self.model.is_nnx and type(new) is type(old["params"]) and settings[0] != settings[1]:
+            warnings.warn(
+                "gk.fit goes on with a model whose attributes the callback has changed. If it only "
+                "called eval() to validate, do that on nnx.clone(run.params). If the change is "
+                "meant, make it again in the params that you pass when you resume, since neither "
+                "a checkpoint nor resume= restores the attributes of an NNX model.",
+                stacklevel=2,
+            )
         self.hold(result.params, result.opt_state, result.carry, self.key, step, origin)
         self.place(example)
 
@@ -156,7 +166,7 @@ class Trainer:
             return None
         index, self._leaves, fine = found
         before = reports[index].finite[: len(self.train_step.checked)]
-        return index, reports[index]._replace(finite=jnp.append(before, fine))
+        return index, reports[index]._replace(finite=np.append(before, fine))
 
     def is_finite_on(self, batch: PyTree) -> bool:
         return self.train_step.is_finite(self._leaves, self.placed(batch), self.key)

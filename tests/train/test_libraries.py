@@ -1,6 +1,7 @@
 """Whole Flax NNX and Equinox models, against each library's own training loop."""
 
 import shutil
+import warnings
 from functools import partial
 from pathlib import Path
 
@@ -133,12 +134,75 @@ def test_the_parts_of_a_tied_weights_gradient_add_up():
     assert_close(nnx.state(got.params), nnx.state(want))
 
 
+def in_bfloat16(model, batch):
+    half = jax.tree.map(lambda x: x.astype("bfloat16") if x.dtype == "f" else x, model)
+    return nnx_loss(half, batch)
+
+
+@pytest.mark.parametrize("layer", ["norm", "drop"])
+@pytest.mark.parametrize("loss", [jax.jit(nnx_loss), jax.checkpoint(nnx_loss), in_bfloat16])
+def test_a_loss_that_changes_a_copy_of_the_model_warns(loss, layer):
+    model = Net()
+    model.eval()
+    getattr(model, layer).train()
+    with pytest.warns(UserWarning, match=rf"params\.{layer}\..* does not change"):
+        fit(loss, model, OPTIMIZER, BATCHES[:1])
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_layers_that_are_unused_or_in_evaluation_mode_do_not_warn():
+    model = Net()
+    fit(lambda model, batch: model.inner(batch[0]).sum(), model, OPTIMIZER, BATCHES[:1])
+    fit(nnx.jit(nnx_loss), model, OPTIMIZER, BATCHES[:1])
+    model.eval()
+    fit(jax.jit(nnx_loss), model, OPTIMIZER, BATCHES[:1])
+
+
+def test_what_a_callback_returns_of_an_nnx_model():
+    run = partial(fit, nnx_loss, Net(), OPTIMIZER, BATCHES[:1], callback_every=1)
+    with pytest.raises(TypeError, match="but gave a Net"):
+        run(callback=lambda run: run.params)
+    with pytest.warns(UserWarning, match="attributes the callback has changed"):
+        run(callback=lambda run: run.params.eval() or run)
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        run(callback=lambda run: run)
+
+
+def test_an_nnx_object_as_the_carry():
+    def loss(w, mean, x):
+        mean.update(values=x)
+        return w * x, mean
+
+    assert fit(loss, 1.0, OPTIMIZER, [1.0, 2.0], carry=nnx.metrics.Average()).carry.compute() == 1.5
+
+
+def test_an_overflow_is_seen_although_the_loss_clips_it_away():
+    def loss(layer, slope):
+        layer.bias[...] = jnp.clip(layer.bias[...], -1, 1)
+        return slope * layer.bias[...].sum()
+
+    with pytest.raises(gk.NonFiniteError, match="step 30"):
+        fit(loss, Net().outer, optax.sgd(1e30), [0.0] * 30 + [1e20] + [0.0] * 30)
+
+
+def test_filters_and_labels_of_another_form_get_advice():
+    model, run = Net(), partial(fit, nnx_loss, batches=BATCHES[:1])
+    labels = jax.tree.map(lambda _: "all", nnx.state(model, nnx.Param))
+    with pytest.raises(ValueError, match="labels as functions"):
+        run(model, optax.multi_transform({"all": OPTIMIZER}, labels))
+    for trainable in (nnx.PathContains("inner"), eqx.is_inexact_array):
+        with pytest.raises(TypeError, match="gets the whole model"):
+            run(model, OPTIMIZER, trainable=trainable)
+
+
 def test_changes_that_would_be_lost_are_loud():
     with pytest.warns(UserWarning, match="nnx.value_and_grad"):
         own = jax.value_and_grad(nnx_loss, allow_int=True)
         fit(own, Net(), OPTIMIZER, BATCHES[:1], returns_grads=True)
-    with pytest.raises(Exception, match="trace level"):
+    with pytest.raises(Exception, match="Keep such variables in the carry"):
         gk.tbptt(lambda model, h, x: (h, model(x).sum()), 2)(Net(), 0.0, X[:4])
+    with pytest.raises(ValueError, match="changed a variable of an NNX model"):
+        gk.op(nnx_loss)(Net(), BATCHES[0])
 
     def grows(model, batch):
         model.cache = nnx.Variable(batch[0])

@@ -129,6 +129,21 @@ def test_sam(opaque):
     assert_close(fit(loss, W, sam, GOOD).params, want[0])
 
 
+def test_a_long_run_of_skipped_steps_warns():
+    with pytest.warns(UserWarning, match="skipped 20 steps in a row, up to step 40"):
+        fit(loss, W, optax.sgd(0.1), [BAD[1]] * 19 + GOOD[:2] + [BAD[1]] * 30, nonfinite="skip")
+
+
+def test_lookahead_works_as_its_error_says():
+    ahead = optax.lookahead(optax.sgd(0.1), 2, 0.5)
+    run = partial(fit, lambda p, x: loss(p.fast, x), optax.LookaheadParams.init_synced(W))
+    with pytest.raises(TypeError, match="only the fast gradient"):
+        run(ahead, GOOD)
+    adapted = optax.GradientTransformation(ahead.init, lambda g, s, p: ahead.update(g.fast, s, p))
+    halfway = (W + by_hand(optax.sgd(0.1), GOOD[:2])[0]) / 2
+    assert_close(run(adapted, GOOD[:2]).params.slow, halfway)
+
+
 def test_sophia():
     sophia = contrib.sophia(0.05, update_interval=2)
     want = by_hand(sophia, GOOD, lambda x: {"obj_fn": lambda w: loss(w, x)})

@@ -93,6 +93,24 @@ def test_a_loop_that_waits_for_convergence_never_gets_a_nan():
         fit(loss, 1.0, ADAM, [1.0, np.nan, 1.0, 1.0])
 
 
+def test_a_loader_that_deletes_its_batches():
+    def loader():
+        for step in range(40):
+            yield (batch := jnp.array(np.nan if step == 20 else 1.0))
+            batch.delete()
+
+    with pytest.raises(gk.NonFiniteError, match="step 20") as caught:
+        fit(lambda w, x: w * x, 0.0, optax.sgd(1.0), loader())
+    assert caught.value.params == -20
+
+
+def test_a_failed_step_comes_before_a_later_error_of_the_loader():
+    batches = ({0: 1.0, 1: 1.0, 2: np.nan}[step] for step in range(4))
+    with pytest.raises(gk.NonFiniteError, match="step 2") as caught:
+        fit(lambda w, x: w * x, 0.0, optax.sgd(1.0), batches)
+    assert caught.value.params == -2 and isinstance(caught.value.__cause__, KeyError)
+
+
 def test_a_loss_that_cannot_be_traced_runs_with_jit_disabled():
     with jax.disable_jit():
         assert fit(lambda w, x: w * x if x > 0 else w, 1.0, optax.sgd(1.0), [2.0]).params == -1
