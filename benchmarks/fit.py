@@ -124,8 +124,8 @@ def with_fit(loss, model, batches, nonfinite):
 WORKLOADS = {
     "LSTM, 32 steps, batch 32, width 128": partial(lstm, 32, 32, 128),
     "MLP, width 512, batch 256": partial(mlp, 512, 256),
-    "MLP, width 512, batch 32": partial(mlp, 512, 32),
     "NNX with batch norm and dropout, width 256, batch 128": partial(nnx_network, 256, 128),
+    "MLP, width 512, batch 32": partial(mlp, 512, 32),
     "MLP, width 32, batch 32": partial(mlp, 32, 32),
 }
 
