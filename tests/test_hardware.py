@@ -16,9 +16,9 @@ import gradkit as gk
 from gradkit import analog, nn, recurrence, sparse, surrogate
 from gradkit._jaxpr import differentiated
 from gradkit.rules._attach import rules_of
-from gradkit.train._train_step import State, TrainStep
 from tests.helpers import assert_close, normal
 from tests.sparse.op_examples import EXAMPLES
+from tests.train.steps import step_and_state
 
 rng = np.random.default_rng(0)
 W, XS = normal(rng, 32, 32, scale=0.1), normal(rng, 12, 4, 32)  # XS is time-major
@@ -175,11 +175,11 @@ def test_loops_that_run_in_parallel_lower(method):
     assert_lowers(with_gradient(run), W, XS.repeat(100, 0))
 
 
-def test_a_step_of_fit_lowers():
-    optimizer = sparse.lazy(optax.adam(0.1))
-    loss = sparse.value_and_row_grad(lambda w, ids: w[ids].sum())
-    state = State(W, optimizer.init(W), None, jnp.uint32(0), jnp.bool(True))
-    assert_lowers(TrainStep(loss, optimizer, False, True), state, np.arange(3), None)
+@pytest.mark.parametrize("by_rows", [False, True])
+def test_a_step_of_fit_lowers(by_rows):
+    optimizer = sparse.lazy(optax.adam(0.1)) if by_rows else optax.adam(0.1)
+    loss = (sparse.value_and_row_grad if by_rows else jax.value_and_grad)(lambda w, i: w[i].sum())
+    assert_lowers(*step_and_state(loss, optimizer, W, optimizer.init(W)), np.arange(3), None)
 
 
 def test_no_op_is_left_out():
@@ -273,6 +273,7 @@ def test_a_sharded_batch_is_never_gathered(name, monkeypatch):
 
 
 @pytest.mark.parametrize("how", ["jit", "shard_map"])
+@pytest.mark.long
 def test_ops_and_products_on_two_devices(how):
     def everything(w, xs):
         names = [*list(BY_ROW)[list(BY_ROW).index("layers") :], "dynamic product", "mask and reset"]

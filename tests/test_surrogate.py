@@ -93,6 +93,7 @@ SECOND = {
 
 @pytest.mark.parametrize("scan", [None, lax.scan, gk.scan])
 @pytest.mark.parametrize("name", SECOND)
+@pytest.mark.long
 def test_second_derivatives_are_right_or_raise(name, scan):
     f, want = SECOND[name]
 

@@ -91,6 +91,7 @@ def test_pseudo_parameters(mode):
 
 
 @pytest.mark.parametrize("kind", ["gaussian", "laplace", "uniform", "poisson"])
+@pytest.mark.long
 def test_each_of_three_follows_from_the_other_two(kind):
     for row in RECORD["noise"][kind.replace("laplace", "laplacian")]["rows"]:
         width = row.get("std") or row.get("scale") or row["high"] - row["low"]

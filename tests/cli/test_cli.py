@@ -72,6 +72,7 @@ def test_a_bad_file_gets_one_line(tmp_path, capsys, content, cause):
     assert not out and not (tmp_path / "out").exists()
 
 
+@pytest.mark.long
 def test_the_demo_learns_the_shortest_text(tmp_path, capsys):
     (tmp_path / "text").write_text(TEXT[: _demo.LEAST_CHARS], "utf-16")
     assert (

@@ -221,6 +221,7 @@ EXACT_OPS = EXAMPLES | {
 
 
 @pytest.mark.parametrize("name", [name for name, op in gk.registry().items() if not op.surrogate])
+@pytest.mark.long
 def test_every_exact_op(name):
     assert name in EXACT_OPS, f"Give the op {name} an example."
     fn, args = EXACT_OPS[name]()

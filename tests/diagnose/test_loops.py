@@ -100,6 +100,7 @@ LOOPS = {
 
 
 @pytest.mark.parametrize("name", LOOPS)
+@pytest.mark.long
 def test_find_nan_names_the_iteration(name):
     forward = gk.find_nan(partial(countdown, LOOPS[name], root=jnp.sqrt), 5.0)
     backward = gk.find_nan(partial(countdown, LOOPS[name], root=lambda x: jnp.sqrt(x * x)), 5.0)

@@ -43,6 +43,7 @@ def derivatives(f, x):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.long
 def test_dropped_rows_have_no_derivatives(name):
     fn, formula, bad = CASES[name]
     x = jnp.concatenate([GOOD, jnp.array(bad)])

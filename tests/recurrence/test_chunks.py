@@ -29,6 +29,7 @@ def _on_a_gpu(planned_for):
 @pytest.mark.parametrize(
     "steps", [affine_steps, kernel_steps, random_steps], ids=["affine", "lanes", "dense"]
 )
+@pytest.mark.long
 def test_random_steps(steps, seed, plans, monkeypatch):
     monkeypatch.setattr(_accelerators, "_CLEARLY_LESS", np.inf)  # these loops are too short to gain
     # XLA's compiler for CPUs takes exponential time on a long chunk of a stencil.

@@ -89,6 +89,7 @@ TRANSFORMS = {
         ("out-of-bounds", "grad of jit", "options"),
     ],
 )
+@pytest.mark.long
 def test_checkify_finds_a_fault_inside_the_loop(message, transform, options):
     errors, fault = FAULTS[message]
     run = partial(loss, **OPTIONS[options])
@@ -127,6 +128,7 @@ def test_checkify_sees_the_step_that_an_override_left():
     ],
     ids=str,
 )
+@pytest.mark.long
 def test_export_with_symbolic_shapes(shape, options, split_everything):
     def run(w, xs):
         flags = {"mask": xs[..., 0] > 0, "reset": xs[..., -1] > 1, "param_scales": xs[:, 0, 0]}

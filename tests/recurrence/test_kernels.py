@@ -96,6 +96,7 @@ def test_the_kernel_refuses_shapes_that_do_not_agree():
         ("bik,kjil->bjl", (9, 10, 10, 9), (4, 10, 9)),
     ],
 )
+@pytest.mark.long
 def test_any_layout_to_second_order(spec, weight, state, native, monkeypatch, split_everything):
     monkeypatch.setenv("GRADKIT_NATIVE", native)
 

@@ -63,6 +63,7 @@ OPTIONS = [
 
 
 @pytest.mark.parametrize("options", OPTIONS, ids=lambda options: str(options)[:40])
+@pytest.mark.long
 def test_every_option_runs_in_kernels(options, kernels):
     xs = jnp.where(options.get("mask", FLAGS | True)[..., None], XS, jnp.nan).at[0].set(XS[0])
     want = gradient(method="sequential", **options)(W, xs)

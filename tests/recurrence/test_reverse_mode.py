@@ -124,6 +124,7 @@ ORDERS = list(itertools.permutations(WRAPPERS))[::5]
 
 
 @pytest.mark.parametrize("order", [*ORDERS, ORDERS[0][::-1]], ids=" in ".join)
+@pytest.mark.long
 def test_the_transforms_compose_in_any_order(order):
     fn = partial(layered, lax.while_loop, halve)
     for name in order:

@@ -47,6 +47,7 @@ def sum_of(term, scan, xs):
 
 @pytest.mark.against_lax_scan
 @pytest.mark.parametrize("name", TERMS)
+@pytest.mark.long
 def test_a_running_sum_stays_outside_its_term(name, plans):
     got, want = both(partial(sum_of, TERMS[name]), XS)
     assert plans
@@ -101,6 +102,7 @@ def test_products_that_cancel_are_not_summed_apart(size, shape, plans):
 
 @pytest.mark.against_lax_scan
 @pytest.mark.parametrize("seed", range(2 * SEEDS))
+@pytest.mark.long
 def test_random_steps(seed, plans):
     run, args = random_problem(seed)
     assert_same(*both(run, *args), 2e-4)

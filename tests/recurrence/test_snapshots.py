@@ -61,6 +61,7 @@ TRANSFORMS = {
 
 
 @pytest.mark.parametrize("name", TRANSFORMS)
+@pytest.mark.long
 def test_transformations(name):
     def simple(scan, params, xs):
         return score(scan(lambda h, x: (jnp.tanh(x + h @ params[1]), h), xs[0], xs))

@@ -90,6 +90,7 @@ def sized(number):
 
 
 @pytest.mark.parametrize("number", range(len(SIZES)), ids=map(str, SIZES))
+@pytest.mark.long
 def test_any_rank_and_size(number, make):
     case, want = sized(number)
     assert_close(jax.jit(with_grad(partial(case.ours, make)))(*case.args), want)
@@ -255,6 +256,7 @@ def test_exports(make):
         ("shard_map", "dynamic"),
     ],
 )
+@pytest.mark.long
 def test_on_a_mesh(how, name):
     kind = jax.sharding.AxisType.Explicit if "explicit" in how else jax.sharding.AxisType.Auto
     mesh, case = jax.make_mesh((2,), ("d",), axis_types=(kind,)), Case((5, 6), 12, seed=len(how))

@@ -39,6 +39,7 @@ PRODUCTS = {
 
 @on_cpu
 @pytest.mark.parametrize("product", PRODUCTS.values(), ids=PRODUCTS.keys())
+@pytest.mark.long
 def test_no_temporary_of_entries_times_columns(product, a):
     assert temp_bytes(gradient(a, product), V, X) < 4 * NNZ * WIDTH / 4
 
@@ -75,6 +76,7 @@ def test_the_path_is_the_one_asked_for(a, path):
 
 
 @pytest.mark.parametrize("platforms", [["tpu"], ["cuda"], ["cpu", "cuda", "tpu"]], ids="+".join)
+@pytest.mark.long
 def test_exports_without_custom_calls(platforms, a):
     exported = export.export(jax.jit(gradient(a)), platforms=platforms)(V, X)
     assert "gradkit_sweep" not in exported.mlir_module()

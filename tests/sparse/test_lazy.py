@@ -11,8 +11,8 @@ from jax import export
 
 import gradkit as gk
 from gradkit import sparse
-from gradkit.train._train_step import State, TrainStep
 from tests.helpers import assert_close, normal
+from tests.train.steps import step_and_state
 
 RNG = np.random.default_rng(0)
 # A dense parameter with the table's shape must not be taken for it.
@@ -156,10 +156,8 @@ def test_a_steps_temporaries_do_not_depend_on_the_table(dtype, through_fit):
     params = {"table": jax.ShapeDtypeStruct((10**6, 3), dtype), "w": PARAMS["w"].astype(dtype)}
     state = jax.eval_shape(optimizer.init, params)
     if through_fit:
-        run = jax.jit(
-            TrainStep(sparse.value_and_row_grad(loss), optimizer, False, True), donate_argnums=0
-        )
-        lowered = run.lower(State(params, state, None, jnp.uint32(0), jnp.bool(True)), ids, None)
+        run, state = step_and_state(sparse.value_and_row_grad(loss), optimizer, params, state)
+        lowered = jax.jit(run, donate_argnums=0).lower(state, ids, None)
     else:
         lowered = jax.jit(partial(step, optimizer), donate_argnums=(0, 1)).lower(params, state, ids)
     program = lowered.compile()

@@ -29,6 +29,7 @@ USES = {
 
 
 @pytest.mark.parametrize("name", USES)
+@pytest.mark.long
 def test_patterns_are_freed(name):
     gc.collect()
     before = set(_in_use.keys())

@@ -34,6 +34,7 @@ def _native_only(path):
 
 
 @pytest.mark.parametrize(("size", "names"), [(16, "128-bit"), (32, ("128-bit", "AVX2"))])
+@pytest.mark.long
 def test_narrower_instruction_sets(size, names):
     env = os.environ | {"GRADKIT_VECTOR_BYTES": str(size)}
     done = subprocess.run([sys.executable, "-c", WIDE], env=env, capture_output=True, text=True)

@@ -115,6 +115,7 @@ def test_every_mode(turn, mode, path):
 
 
 @pytest.mark.parametrize("context", [jax.disable_jit, jax.checking_leaks])
+@pytest.mark.long
 def test_eagerly(context, either):
     with context():
         got = grad(partial(ours, either))(V, X, Y)
@@ -149,6 +150,7 @@ def test_odd_sizes(m, n, nnz, k, make):
         ("sorted", 70, "float32"),
     ],
 )
+@pytest.mark.long
 def test_many_chunks_against_scipy(layout, width, dtype, make):
     rng = np.random.default_rng(2)
     indices = random_indices(rng, (3000, 500), 100_000)
@@ -187,6 +189,7 @@ def test_many_chunks_against_scipy(layout, width, dtype, make):
     ],
 )
 @pytest.mark.filterwarnings("ignore:Casting complex")  # JAX 0.7 warns of its own rule
+@pytest.mark.long
 def test_dtypes(left, right, either):
     def cast(x, dtype):
         return (x * (1 + 2j) if dtype == "complex64" else jnp.floor(jnp.abs(x) * 2)).astype(dtype)
@@ -303,6 +306,7 @@ def test_the_registered_bprops_equal_the_derivatives(either):
 
 @pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
 @pytest.mark.parametrize("how", ["auto", "explicit", "explicit vmap", "shard_map"])
+@pytest.mark.long
 def test_on_a_mesh(how, make):
     kind = jax.sharding.AxisType.Explicit if "explicit" in how else jax.sharding.AxisType.Auto
     mesh = jax.make_mesh((2,), ("d",), axis_types=(kind,))

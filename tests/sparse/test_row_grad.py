@@ -67,6 +67,7 @@ def loss_of(lookup):
 
 @pytest.mark.parametrize("lookup", LOOKUPS.values(), ids=LOOKUPS.keys())
 @pytest.mark.filterwarnings("ignore:Casting complex")
+@pytest.mark.long
 def test_every_kind_of_lookup(lookup):
     loss = loss_of(lookup)
 

@@ -30,6 +30,7 @@ def a(request):
 
 @settings(max_examples=25, deadline=None, derandomize=True, database=None)
 @given(st.lists(st.integers(0, 3), max_size=4), st.integers(0, 9), st.booleans())
+@pytest.mark.long
 def test_any_rank_against_dense_arithmetic(shape, nnz, traced):
     rng, nnz = np.random.default_rng(nnz), nnz * all(shape)
     indices, values = random_indices(rng, shape, nnz), normal(rng, nnz)

@@ -114,6 +114,7 @@ def test_narrow_and_non_finite_entries_are_no_damage(tmp_path):
         np.testing.assert_array_equal(np.float32(got), np.float32(want))
 
 
+@pytest.mark.long
 def test_every_flipped_bit_of_the_record_is_refused(tmp_path):
     """The record is read before anything is compiled, so all its bytes can be tried."""
     fit(tmp_path, steps=1)
