@@ -44,6 +44,8 @@ class JittedOnModels:
 
         self._of_floats = jax.jit(value_and_grad)
         self._of_model = jax.jit(of_model, static_argnums=0)
+        # jax.export asks for these, and from Python 3.12 its check bypasses __getattr__.
+        self.lower, self.trace = self._of_floats.lower, self._of_floats.trace
 
     def __call__(self, params: PyTree, *args: Any, **kwargs: Any) -> Any:
         try:
