@@ -1,9 +1,9 @@
-"""Undo a step that was not finite afterwards, so that the steps that are finite pay nothing for it.
+"""Undo a step that was not finite afterwards, so that the steps that are finite pay little for it.
 
-A step that guards its own update reads and writes the whole state twice more, which can take as
-long as the optimiser does. Most steps therefore check only their loss and gradient. After each
-group of steps the state is copied and checked once, since a NaN or an infinity stays in it. If
-anything is wrong, the group is replayed from the copy before it, up to the step at fault.
+A step that guards its own update reads and writes the whole state twice more. Most steps therefore
+check only their loss and gradient. After each group of steps the state is copied and checked once,
+since a NaN or an infinity stays in it. If anything is wrong, the group is replayed from the copy
+before it, up to the step at fault.
 """
 
 from collections.abc import Callable, Sequence
@@ -24,9 +24,8 @@ _MOST_BYTES = 2**28
 # The steps after a failure run on NaN, on which a loop that waits for convergence may never end.
 _REPLAYABLE = (kinds.PURE | kinds.HARMLESS) - kinds.WHILE - kinds.ITERATIVE
 
-Leaves = list[Array]
 # Returns a copy of a later state, and whether each watched leaf is fine, given an earlier one.
-Snapshot = Callable[[Leaves, Leaves], tuple[Leaves, Array]]
+Snapshot = Callable[[list[Array], list[Array]], tuple[list[Array], Array]]
 
 
 def can_copy(state: PyTree) -> bool:
@@ -54,18 +53,18 @@ class Screen:
 class Rollback:
     """Holds the state from before the steps whose reports have not been read."""
 
-    def __init__(self, snapshot: Snapshot, leaves: Leaves) -> None:
+    def __init__(self, snapshot: Snapshot, leaves: list[Array]) -> None:
         self._snapshot = snapshot
         self._start, self._fine = snapshot(leaves, leaves)
         self._end = self._start
 
-    def end_group(self, leaves: Leaves) -> None:
+    def end_group(self, leaves: list[Array]) -> None:
         """Takes the state after a group's last step, without waiting for it."""
         self._end, self._fine = self._snapshot(self._start, leaves)
 
     def first_failure(
-        self, passed: Sequence[bool], step: Callable[[Leaves, int], Leaves]
-    ) -> tuple[int, Leaves, np.ndarray] | None:
+        self, passed: Sequence[bool], step: Callable[[list[Array], int], list[Array]]
+    ) -> tuple[int, list[Array], np.ndarray] | None:
         """Checks the group that has ended.
 
         Args:

@@ -83,10 +83,14 @@ def test_four_devices_take_up_a_run_of_one(tmp_path, unbroken):
     assert_close(result(out, "--devices", 4, "--dir", folder), unbroken)
 
 
-def test_two_processes_stop_together_and_resume(tmp_path, unbroken):
+@pytest.mark.parametrize("kill", ["SIGINT", "SIGTERM"])
+def test_two_processes_stop_together_and_resume(tmp_path, unbroken, kill):
     out, folder = tmp_path / "out", tmp_path / "run"
-    stopped = pair(out, "--dir", folder, kill=["--kill", "SIGTERM"])
-    assert [status for status, _ in stopped] == [-signal.SIGTERM] * 2, stopped
+    stopped = pair(out, "--dir", folder, kill=["--kill", kill])
+    if kill == "SIGINT":
+        assert all(status and "KeyboardInterrupt" in text for status, text in stopped), stopped
+    else:
+        assert [status for status, _ in stopped] == [-signal.SIGTERM] * 2, stopped
     assert sorted(path.name for path in folder.iterdir()) == ["fit_12", "fit_16"]
 
     (first, bar), (second, no_bar) = pair(out, "--dir", folder)
