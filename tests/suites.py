@@ -16,7 +16,8 @@ import re
 
 import pytest
 
-PEERS = "dynamax equinox flax grain mujoco quadrants rlax taichi torch warp".split()
+PEERS = """asdex diffrax dynamax equinox flax grain lineax mujoco optimistix quadrants rlax taichi
+torch warp""".split()
 # Neither suite installs Taichi, whose fork Quadrants runs the same tests. Windows has no fcntl.
 MAY_BE_MISSING = ("fcntl", "taichi")
 
