@@ -34,8 +34,10 @@ from gradkit._jaxpr import (
     marker,
     sharded_like_batch,
     zero_tangent,
+    zeros_of_type,
 )
 
+FlatFunction = Callable[..., list[Value]]
 # (inputs, outputs, tangents or cotangents) -> the opposite side's. None stands for zero.
 FlatRule = Callable[[Leaves, Leaves, Leaves], list[Value]]
 
@@ -53,6 +55,9 @@ class Rules:
         overridden: Whether `bprop` is one that `gk.override` put in.
         only_for: Gives the rules for a derivative in only the inputs that are flagged, if those
             differ from these.
+        linear: Whether the op is declared linear. Transposing the call then runs its bprop.
+        before_transpose: Is told which inputs are linear, and which results have a cotangent,
+            before JAX transposes the function's own equations. It may raise.
     """
 
     name: str
@@ -67,6 +72,8 @@ class Rules:
     precision: str | None = None
     overridden: bool = False
     only_for: Callable[[Sequence[bool]], "Rules"] | None = None
+    linear: bool = False
+    before_transpose: Callable[[Sequence[bool], Sequence[bool]], None] | None = None
 
     def __repr__(self) -> str:
         return self.name
@@ -175,6 +182,26 @@ def _attach_jvp(primals: Leaves, tangents: Leaves, *, rules: Rules) -> Any:
     return outs, [zero_tangent(y) if dy is None else dy for y, dy in zip(outs, douts, strict=True)]
 
 
+def _attach_transpose(cotangents: Leaves, *args: Any, rules: Rules) -> list[Value]:
+    count, douts = rules.num_inputs, _or_none(cotangents)
+    wanted, used = list(map(is_linear_input, args[:count])), [d is not None for d in douts]
+    if not any(used):
+        return [None] * len(args)
+    if not rules.linear:
+        if rules.before_transpose is not None:
+            rules.before_transpose(wanted, used)
+        return [*[None] * count, *cotangents]
+    assert rules.only_for is not None
+    if not (own := rules.only_for(wanted)).linear or own.bprop is None:
+        raise TypeError(
+            f"Op {rules.name!r} has linear=True, but is transposed in a value that it closes over "
+            "or that its bprop reads. The bprop of a linear op depends on dout, and not on out or "
+            "on the inputs in which the op is linear."
+        )
+    args = tuple(zeros_of_type(x.aval) if is_linear_input(x) else x for x in args)
+    return [*own.bprop(args[:count], args[count:], douts), *[None] * len(douts)]
+
+
 def _attach_batch(axis: MappedAxis, args: Leaves, dims: Dims, *, rules: Rules) -> Any:
     count = rules.num_inputs
     outs = batch_first(args[count:], dims[count:], axis.size)
@@ -223,7 +250,7 @@ _attach_p = define(
     impl=_outputs,
     abstract_eval=_outputs,
     jvp=_attach_jvp,
-    transpose=lambda douts, *_, rules: [*[None] * rules.num_inputs, *douts],
+    transpose=_attach_transpose,
     batch=_attach_batch,
     composite=True,
 )

@@ -6,12 +6,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradkit._core import PyTree, TreeDef, Value, as_arrays, is_inexact, is_key
+from gradkit._core import Leaves, PyTree, TreeDef, Value, as_arrays, is_inexact, is_key
 
 
 def zeros_for(value: Value) -> Any:
     """What a rule gets for a zero tangent: zeros of the same dtype, or None for a key."""
     return None if is_key(value) else jnp.zeros_like(value)
+
+
+def filled(tangents: Leaves, values: Leaves) -> list[Value]:
+    """The tangents of `values`, with `zeros_for` a value in the place of each None."""
+    pairs = zip(tangents, values, strict=True)
+    return [jnp.asarray(t) if t is not None and is_inexact(x) else zeros_for(x) for t, x in pairs]
 
 
 def matched_leaves(result: PyTree, like: PyTree, source: str, label: str) -> list[Value]:

@@ -3,16 +3,23 @@
 JAX calls a rule late, when the trace that such a value belongs to may have ended.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
+from contextvars import ContextVar
+from dataclasses import replace
 from functools import partial
 from types import FunctionType, MethodType
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
-from gradkit._core import tree_like
+from gradkit._core import Leaves, Value, is_inexact, tree_like
 from gradkit._jaxpr import constants_as_inputs, evaluate
+from gradkit.rules._attach import FlatFunction, FlatRule, Rules, captured_error, with_rules
+
+# The ops whose rules are being traced. A rule may call its own op, which must not start that again.
+_OPENING: ContextVar[tuple[Hashable, ...]] = ContextVar("opening", default=())
 
 
 def holds_tracer(value: Any, depth: int = 4) -> bool:
@@ -50,3 +57,84 @@ def open_closure(fn: Callable[..., Any], *example: Any) -> tuple[Callable[..., A
     program, shapes = jax.make_jaxpr(fn, return_shape=True)(*example)
     opened, captured = constants_as_inputs(program), list(program.consts)
     return lambda *args: tree_like(shapes, evaluate(opened, jax.tree.leaves(args))), captured
+
+
+def is_being_opened(rules: Rules) -> bool:
+    """Whether this is a call that one of the op's own rules makes, while `open_rules` traces it."""
+    return rules.owner in _OPENING.get()
+
+
+def closure_guard(name: str, count: int) -> Rules:
+    """Rules that refuse a derivative in the `count` values that the op `name` closes over."""
+
+    def refuse(*_: Any) -> list[Value]:
+        raise captured_error(name)
+
+    return Rules(name, count, refuse, None)
+
+
+def with_closures_opened(
+    forward: FlatFunction, rules: Rules, leaves: list[Value], has_jvp: bool
+) -> tuple[FlatFunction, Rules, list[Value]]:
+    """The same call, with what its functions close over as further inputs."""
+    count = len(leaves)
+    opened, frozen = open_closure(forward, *leaves)
+    outs = jax.eval_shape(opened, frozen, *leaves)
+    guard = closure_guard(rules.name, len(frozen))
+    inputs = [*leaves, *(with_rules(lambda *values: list(values), guard, frozen) if frozen else ())]
+    end = len(inputs)
+    return (
+        lambda *inputs: opened(inputs[count:end], *inputs[:count]),
+        *open_rules(rules, inputs, outs, has_jvp),
+    )
+
+
+def open_rules(
+    rules: Rules, inputs: Leaves, outs: Leaves, has_jvp: bool
+) -> tuple[Rules, list[Value]]:
+    """The rules of a call with further inputs, and those inputs with what the rules close over.
+
+    Args:
+        inputs: The inputs that `rules` take, and then any others, which get no cotangent.
+        outs: The types of the results.
+    """
+    count, leaves, extended = rules.num_inputs, inputs[: rules.num_inputs], list(inputs)
+
+    def open_rule(rule: FlatRule, backward: bool) -> FlatRule:
+        opened, captured = open_closure(rule, leaves, outs, outs if backward else leaves)
+        own = slice(len(extended), len(extended) + len(captured))
+        extended.extend(captured)
+
+        def run(inputs: Leaves, outs: Leaves, tangents: Leaves) -> list[Value]:
+            like = outs if backward else inputs[:count]
+            # Keys and integers have no tangent, and the traced rule does not read their place.
+            given = [
+                x if not is_inexact(x) else jnp.zeros_like(x) if t is None else t
+                for t, x in zip(tangents, like, strict=False)
+            ]
+            result = opened(inputs[own], inputs[:count], outs, given)
+            return [*result, *[None] * (len(inputs) - count)] if backward else result
+
+        return run
+
+    token = _OPENING.set((*_OPENING.get(), rules.owner))
+    try:
+        jvp = open_rule(rules.jvp, backward=False) if has_jvp else rules.jvp
+        bprop = rules.bprop and open_rule(rules.bprop, backward=True)
+    finally:
+        _OPENING.reset(token)
+    return replace(rules, num_inputs=len(extended), jvp=jvp, bprop=bprop), extended
+
+
+def with_further_inputs(rules: Rules, total: int) -> Rules:
+    """The same rules for a call with `total` inputs, of which they use only the first."""
+    count, own_jvp, own_bprop = rules.num_inputs, rules.jvp, rules.bprop
+
+    def jvp(inputs: Leaves, outs: Leaves, tangents: Leaves) -> list[Value]:
+        return own_jvp(inputs[:count], outs, tangents[:count])
+
+    def bprop(inputs: Leaves, outs: Leaves, douts: Leaves) -> list[Value]:
+        assert own_bprop is not None
+        return [*own_bprop(inputs[:count], outs, douts), *[None] * (len(inputs) - count)]
+
+    return replace(rules, num_inputs=total, jvp=jvp, bprop=own_bprop and bprop)

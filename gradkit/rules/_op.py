@@ -12,8 +12,9 @@ from typing import Any, Self, SupportsIndex, TypeVar, overload
 import jax
 
 from gradkit._jaxpr import is_tracing
-from gradkit.rules._call import Definition, call
+from gradkit.rules._call import call
 from gradkit.rules._closures import holds_tracer
+from gradkit.rules._flat import Definition
 from gradkit.rules._registry import is_builtin, register, registered
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
@@ -48,6 +49,11 @@ class Op:
     def surrogate(self) -> bool:
         """Whether the backward rule is something other than the true derivative."""
         return self._definition.surrogate
+
+    @property
+    def linear(self) -> bool:
+        """Whether the op is declared to be linear in its inputs, with `gk.op(linear=True)`."""
+        return self._definition.linear
 
     def __repr__(self) -> str:
         return f"<op {self.name}{self._signature}>"
@@ -121,6 +127,11 @@ class Op:
         """
         if rule is None:
             return functools.partial(self.def_bprop, surrogate=surrogate)
+        if surrogate and self.linear:
+            raise ValueError(
+                f"Op {self.name!r} has linear=True, so its bprop is its transpose, and cannot be a "
+                "surrogate. Its with_bprop returns a new op that may have one."
+            )
         self._redefine(bprop=_checked(rule, "def_bprop"), surrogate=bool(surrogate))
         return rule
 
@@ -153,9 +164,8 @@ class Op:
             >>> print(leaky(-2.0), jax.grad(leaky)(-2.0), jax.grad(gk.nn.relu)(-2.0))
             0.0 0.5 0.0
         """
-        rule = _checked(rule, "with_bprop")
-        plain = replace(self._definition, jvp=None, transposes_jvp=False, owner=uuid.uuid4())
-        return Op(replace(plain, bprop=rule, surrogate=bool(surrogate)))
+        definition = self._definition.with_bprop(_checked(rule, "with_bprop"), bool(surrogate))
+        return Op(replace(definition, owner=uuid.uuid4()))
 
     def _redefine(self, **changes: Any) -> None:
         old = self._definition
@@ -180,10 +190,10 @@ class Op:
 
 
 @overload
-def op(fn: Callable[..., Any], *, name: str | None = None) -> Op: ...
+def op(fn: Callable[..., Any], *, name: str | None = None, linear: bool = False) -> Op: ...
 @overload
-def op(*, name: str | None = None) -> Callable[[Callable[..., Any]], Op]: ...
-def op(fn: Any = None, *, name: str | None = None) -> Any:
+def op(*, name: str | None = None, linear: bool = False) -> Callable[[Callable[..., Any]], Op]: ...
+def op(fn: Any = None, *, name: str | None = None, linear: bool = False) -> Any:
     """Makes a function an op: JAX differentiates it by the rules that you give it.
 
     Args:
@@ -192,6 +202,9 @@ def op(fn: Any = None, *, name: str | None = None) -> Any:
             the rules receive too.
         name: The name in `gk.registry()`; by default the function's own. Defining the same
             function again replaces the entry. Any other clash is an error.
+        linear: Declares that `fn` is linear in all its floating-point inputs together. The op is
+            then its own forward rule and its bprop is its transpose, so it can be the operator of
+            a linear solver, or be applied to tangents in a `jax.custom_jvp` rule.
 
     Example:
         >>> @gk.op
@@ -204,13 +217,13 @@ def op(fn: Any = None, *, name: str | None = None) -> Any:
         [0. 1.]
     """
     if fn is None:
-        return functools.partial(op, name=name)
+        return functools.partial(op, name=name, linear=linear)
     if not callable(fn):
         raise TypeError(f"gk.op takes a function, but got {fn!r}. Name it with gk.op(name=...).")
     name = getattr(fn, "__name__", None) if name is None else name
     if not isinstance(name, str) or not name:
         raise TypeError(f"The op made from {fn!r} needs a name: use gk.op(fn, name='...').")
-    new = Op(Definition(name, fn))
+    new = Op(Definition(name, fn, linear=bool(linear)))
     if (old := register(name, new, _origin(fn))) is not None:
         old._forget_traces()
     return new

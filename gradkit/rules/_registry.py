@@ -32,9 +32,14 @@ def is_builtin(origin: str) -> bool:
     return origin.startswith("gradkit.")
 
 
+def is_reserved(name: str) -> bool:
+    """Whether only a built-in op may have this name."""
+    return name in _RESERVED_NAMES or name.startswith(_RESERVED_PREFIXES)
+
+
 def register(name: str, new: Entry, origin: str) -> Entry | None:
     """Enters an op whose function is defined at `origin`. Returns the op that it replaces."""
-    if (name in _RESERVED_NAMES or name.startswith(_RESERVED_PREFIXES)) and not is_builtin(origin):
+    if is_reserved(name) and not is_builtin(origin):
         raise ValueError(
             f"The op name {name!r} is reserved for gradkit's built-in ops. Choose another with "
             "@gk.op(name=...), or get a variant of a built-in op from its with_bprop."

@@ -208,6 +208,7 @@ CALLBACKS = PRINTS | _kind("buffer_callback io_callback pure_callback")
 
 # gradkit's own primitives, for the passes in other packages than the ones that define them.
 ATTACH = _kind("gradkit_attach")
+OUTSIDE_CODE = (CALLBACKS - PRINTS) | _kind("ffi_call gradkit_host")
 TAP = _kind("gradkit_tap")
 ZEROS = _kind("gradkit_zeros")
 SPMM = _kind("gradkit_product")
@@ -238,7 +239,7 @@ HARMLESS = (
     | MULTIPLY_ADD
     | SPMM_PULLBACK
     | ZEROS
-    | _kind("gradkit_detach gradkit_reverse_only")
+    | _kind("gradkit_detach gradkit_not_linear gradkit_reverse_only gradkit_sealed")
 )
 # These depend on their operands alone, provided that any programs in them do. Callbacks, foreign
 # calls and other libraries' primitives are not among them.
