@@ -20,6 +20,11 @@ def library_class(module: str, name: str) -> Any:
     return getattr(sys.modules.get(module), name, ())
 
 
+def is_nnx_variable(node: Any) -> bool:
+    """Whether a node of a pytree is a `Variable` of Flax NNX."""
+    return isinstance(node, library_class("flax.nnx", "Variable"))
+
+
 def is_array(leaf: Any) -> bool:
     """Whether a leaf is an array of any library, or the type of one. A Python number is not."""
     if isinstance(leaf, type):

@@ -11,7 +11,7 @@ from typing import Any, Self
 import jax
 from jax.tree_util import DictKey
 
-from gradkit._core import PyTree, leaves_inside, library_class
+from gradkit._core import PyTree, is_nnx_variable, leaves_inside, library_class
 
 _NNX = "flax.nnx"
 
@@ -20,10 +20,6 @@ def inside(tree: PyTree, kind: str) -> list[bool]:
     """For each leaf, whether it lies inside an instance of the class of NNX with this name."""
     found = library_class(_NNX, kind)
     return leaves_inside(tree, (found, _Graph) if kind == "Module" else found)
-
-
-def is_variable(node: Any) -> bool:
-    return isinstance(node, library_class(_NNX, "Variable"))
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -49,7 +45,7 @@ def as_pytree(model: PyTree) -> PyTree:
         return model
     split = sys.modules[_NNX].split
     return jax.tree.map(
-        lambda x: _Graph(*split(x)) if isinstance(x, module) else x, model, is_leaf=is_variable
+        lambda x: _Graph(*split(x)) if isinstance(x, module) else x, model, is_leaf=is_nnx_variable
     )
 
 
@@ -57,9 +53,9 @@ def first_occurrences(tree: PyTree) -> list[int]:
     """For each leaf, its own position, or an earlier one if its variable has occurred before."""
     sources: list[int] = []
     seen: dict[int, int] = {}
-    nodes = jax.tree.leaves(tree, is_variable)
+    nodes = jax.tree.leaves(tree, is_nnx_variable)
     for node in nodes:
-        start = seen.setdefault(id(node), len(sources)) if is_variable(node) else len(sources)
+        start = seen.setdefault(id(node), len(sources)) if is_nnx_variable(node) else len(sources)
         sources += range(start, start + len(jax.tree.leaves(node)))
     return sources
 
@@ -72,7 +68,7 @@ def mapped(model: PyTree, fn: Callable[[PyTree], PyTree]) -> PyTree:
 
 def as_model(tree: PyTree, sources: Sequence[int]) -> PyTree:
     """Undoes `as_pytree`, and ties the variables that `first_occurrences` found to be one."""
-    nodes, outer = jax.tree.flatten(tree, is_variable)
+    nodes, outer = jax.tree.flatten(tree, is_nnx_variable)
     position, first = 0, dict[int, Any]()
     for index, node in enumerate(nodes):
         if count := len(jax.tree.leaves(node)):
@@ -80,7 +76,7 @@ def as_model(tree: PyTree, sources: Sequence[int]) -> PyTree:
         position += count
 
     def is_whole(node: Any) -> bool:
-        return isinstance(node, _Graph) or is_variable(node)
+        return isinstance(node, _Graph) or is_nnx_variable(node)
 
     def merged(node: Any) -> Any:
         if not isinstance(node, _Graph):

@@ -14,10 +14,9 @@ import jax
 import numpy as np
 from jax.tree_util import KeyPath, SequenceKey, keystr
 
-from gradkit._core import PyTree, is_array
+from gradkit._core import PyTree, is_array, is_nnx_variable
 from gradkit.sparse import SparseTensor, Tensor
 from gradkit.train._literals import decoded, encoded
-from gradkit.train._nnx import is_variable
 from gradkit.train._paths import is_setting, is_sparse, key_of
 
 PATTERN = "the sparse pattern"
@@ -94,7 +93,7 @@ def _nodes(tree: PyTree, name: str, path: list[Any]) -> Iterator[tuple[str, list
         return
     for entry, child in children:
         # A variable of NNX stands for its value.
-        inner = path if is_variable(tree) else [*path, _step(entry)]
+        inner = path if is_nnx_variable(tree) else [*path, _step(entry)]
         yield from _nodes(child, name + keystr(entry), inner)
 
 
