@@ -128,6 +128,7 @@ _SLOPES: dict[str, Callable[[Array], Array]] = {
     "arctangent": lambda u: 1 / (1 + u**2),
     "triangle": lambda u: jnp.maximum(1 - jnp.abs(u), 0),
     "boxcar": lambda u: (jnp.abs(u) <= 1).astype(u.dtype),
+    "sigmoid": lambda u: 4 * jax.nn.sigmoid(u) * jax.nn.sigmoid(-u),
 }
 
 
@@ -152,6 +153,9 @@ def spike(x: ArrayLike, shape: str = "fast_sigmoid", width: ArrayLike = 1.0) -> 
             "boxcar": 1 where |u| <= 1 (Wu et al. 2018, arXiv:1706.02609).
                 Its area is 2 width, so it leaves out the 1 / a of a rectangle of area 1 and full
                 width a = 2 width. The authors' code has width = 0.5, where that factor is 1.
+            "sigmoid": 4 s(u) s(-u), where s is the logistic function (Wu et al. 2018,
+                arXiv:1706.02609). Its area is 4 width. The derivative of s(k x) is width = 1 / k
+                with the factor k / 4.
         width: Above 0. It gets no gradient.
 
     Example:

@@ -38,6 +38,7 @@ SLOPES = {
     "arctangent": [1 / 37, 1 / 2, 1, 4 / 5, 1 / 17],
     "triangle": [0, 0, 1, 1 / 2, 0],
     "boxcar": [0, 1, 1, 1, 0],
+    "sigmoid": np.cosh([-3, -0.5, 0, 0.25, 2]) ** -2,
 }
 
 
@@ -117,7 +118,7 @@ def test_all_are_marked_in_the_registry():
 MISUSES = {
     "returns bool": lambda: surrogate.straight_through(lambda x: x > 0)(X),
     r"maps \(5,\) to \(\)": lambda: surrogate.using_forward(jnp.sum)(X),
-    "shape must be one of fast_sigmoid": lambda: surrogate.spike(X, "sigmoid"),
+    "shape must be one of fast_sigmoid": lambda: surrogate.spike(X, "sine"),
     "width must be": lambda: surrogate.spike(X, width=0),
     "limit must be above 0": lambda: surrogate.clip_gradient(X, -1),
     "by must be": lambda: surrogate.clip_gradient(X, 1, by="size"),
