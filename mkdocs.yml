@@ -18,6 +18,7 @@ nav:
   - Notebooks: notebooks.md
   - Backward rules:
       - rules.md
+      - writing-ops.md
       - surrogates.md
       - analog.md
   - Loops:

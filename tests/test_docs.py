@@ -151,6 +151,9 @@ def mistakes():
         "closes over a value that is being differentiated": lambda: grad(
             lambda w: with_rule(identity, lambda x: w * x)(w)
         )(1.0),
+        "is being transposed": lambda: jax.linear_transpose(
+            with_rule(identity).with_bprop(identity, surrogate=False), 1.0
+        )(1.0),
         "is a static attribute": lambda: jax.jit(lambda x: scale(x, factor=x))(1.0),
         "is already registered": lambda: gk.op(refuse, name="scale"),
         "cannot be changed in place": lambda: gk.nn.relu.def_bprop(identity),

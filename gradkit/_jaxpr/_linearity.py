@@ -15,7 +15,7 @@ from jax.extend.core import ClosedJaxpr
 from gradkit._core import Aval, Value, is_inexact
 from gradkit._jaxpr._compat import kinds
 from gradkit._jaxpr._compat.conventions import is_reference, name_of
-from gradkit._jaxpr._control_flow import Opaque, Solve
+from gradkit._jaxpr._control_flow import Call, Opaque, Solve
 from gradkit._jaxpr._interpreter import Analysis
 
 _BILINEAR = kinds.PRODUCTS | kinds.MUL | kinds.DIV
@@ -72,6 +72,12 @@ class _Linearity(Analysis[_Degree]):
         if degree is _Degree.LINEAR and not all(is_inexact(var.aval) for var in eqn.outvars):
             raise self._nonlinear()
         return [degree] * len(eqn.outvars)
+
+    def call(self, call: Call, args: list[_Degree]) -> Sequence[_Degree]:
+        # An op that is declared linear may compute its result in any way.
+        if self.eqn in kinds.SEALED:
+            return [max([_Degree.CONSTANT, *args])] * len(self.eqn.outvars)
+        return super().call(call, args)
 
     def solve(self, solve: Solve, args: list[_Degree]) -> Sequence[_Degree]:
         # A solve is linear in its right-hand side, although an iterative solver is not.

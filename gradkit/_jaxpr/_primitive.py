@@ -62,6 +62,7 @@ def define(
     transpose: Rule | None = None,
     batch: Rule | None = None,
     prune: Callable[[Sequence[bool], JaxprEqn], tuple[list[bool], JaxprEqn | None]] | None = None,
+    effects: Rule | None = None,
     multiple_results: bool = True,
     composite: bool = False,
     cacheable: bool = True,
@@ -81,6 +82,7 @@ def define(
             only if some operand is mapped.
         prune: `prune(used_results, eqn)` gives the operands that are still read, and a smaller
             equation or None.
+        effects: `effects()` gives the side effects of an equation. By default it has none.
         composite: Whether it exists only for its derivative, so that a pass that wants values may
             put the trace of `impl` in its place.
         cacheable: Whether equal equations may share one lowering.
@@ -91,6 +93,10 @@ def define(
     primitive.multiple_results = multiple_results
     primitive.def_impl(impl)
     primitive.def_abstract_eval(abstract_eval)
+    if effects is not None:
+        primitive.def_effectful_abstract_eval(
+            lambda *avals, **params: (abstract_eval(*avals, **params), effects(**params))
+        )
     if lower is not None:
         register_lowering(primitive, lower)
     else:

@@ -30,19 +30,37 @@ def clamp(x: ArrayLike, low: ArrayLike = -1, high: ArrayLike = 1) -> Array:
 @op(name="analog.clamp")
 def _clamp(x: Array, low: Array, high: Array) -> Array:
     """x clipped to [low, high]."""
+    return _clamped(x, low, high)
+
+
+@_clamp.def_forward
+def _clamp_forward(x: Array, low: Array, high: Array) -> tuple[Array, Array]:
+    return _clamped(x, low, high), _side(x, low, high)
+
+
+def _clamped(x: Array, low: Array, high: Array) -> Array:
     return jnp.where(low <= high, jnp.clip(x, low, high), jnp.nan)
 
 
+def _side(x: Array, low: Array, high: Array) -> Array:
+    """-1 below the range, 1 above it and 0 inside, in one byte."""
+    return jnp.where(x < low, jnp.int8(-1), (x > high).astype(jnp.int8))
+
+
 @_clamp.def_bprop
-def _clamp_bprop(x: Array, low: Array, high: Array, out: Array, dout: Array) -> PyTree:
-    below, above = x < low, x > high
-    return jnp.where(below | above, 0, dout), jnp.where(below, dout, 0), jnp.where(above, dout, 0)
+def _clamp_bprop(
+    x: Array, low: Array, high: Array, out: Array, dout: Array, *, saved: Array | None = None
+) -> PyTree:
+    side = _side(x, low, high) if saved is None else saved
+    return tuple(jnp.where(side == own, dout, 0) for own in (0, -1, 1))
 
 
 @_clamp.def_jvp
-def _clamp_jvp(inputs: PyTree, tangents: PyTree, out: Array) -> Array:
-    (x, low, high), (dx, d_low, d_high) = inputs, tangents
-    return jnp.where(x < low, d_low, jnp.where(x > high, d_high, dx))
+def _clamp_jvp(
+    inputs: PyTree, tangents: PyTree, out: Array, *, saved: Array | None = None
+) -> Array:
+    side, (dx, d_low, d_high) = _side(*inputs) if saved is None else saved, tangents
+    return jnp.where(side < 0, d_low, jnp.where(side > 0, d_high, dx))
 
 
 def normalize(

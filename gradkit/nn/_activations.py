@@ -36,14 +36,20 @@ def relu(x: Array) -> Array:
     return jnp.maximum(x, 0)
 
 
+@relu.def_forward
+def _relu_forward(x: Array) -> tuple[Array, Array]:
+    return jnp.maximum(x, 0), x > 0
+
+
+# Users call the rules of built-in ops from their own, and then pass no `saved`.
 @relu.def_bprop
-def _relu_bprop(x: Array, out: Array, dout: Array) -> tuple[Array]:
-    return (jnp.where(out > 0, dout, 0),)
+def _relu_bprop(x: Array, out: Array, dout: Array, *, saved: Array | None = None) -> tuple[Array]:
+    return (jnp.where(out > 0 if saved is None else saved, dout, 0),)
 
 
 @relu.def_jvp
-def _relu_jvp(inputs: PyTree, tangents: PyTree, out: Array) -> Array:
-    return jnp.where(out > 0, tangents[0], 0)
+def _relu_jvp(inputs: PyTree, tangents: PyTree, out: Array, *, saved: Array | None = None) -> Array:
+    return _relu_bprop(inputs[0], out, tangents[0], saved=saved)[0]
 
 
 @op(name="nn.softmax")

@@ -8,46 +8,48 @@ import jax
 
 from gradkit._core import Leaves, Value
 from gradkit._jaxpr import Scope, is_tracing
-from gradkit.rules._attach import FlatFunction, Rules, with_rules
-from gradkit.rules._closures import holds_tracer, with_closures_opened
-from gradkit.rules._flat import Definition, FlatCall  # pickles look for `Definition` here too
-from gradkit.rules._implied import implied_jvp
-from gradkit.rules._linear import call_linear, check_transposable, not_transposable
+from gradkit.rules._attach import with_rules
+from gradkit.rules._closures import holds_tracer, is_being_opened, partial_functions
+from gradkit.rules._definition import Definition  # pickles also look for it in this module
+from gradkit.rules._flat import FlatCall
+from gradkit.rules._linear import call_linear
 from gradkit.rules._registry import is_reserved
 from gradkit.rules._reverse_only import reverse_only
+from gradkit.rules._rules import FlatFunction, Rules
+from gradkit.rules._saved import Saving
+from gradkit.rules._transposes import check_transposable, not_transposable
 
 
 def call(definition: Definition, inputs: dict[str, Any], attributes: dict[str, Any]) -> Any:
     """Runs an op on its positional `inputs`, given by name."""
     flat = FlatCall(definition, attributes)
-    forward: FlatFunction = flat.forward
     leaves = flat.flat_inputs(inputs)
-    rules = flat.rules(len(leaves))
-    functions = [definition.fn, definition.bprop, definition.jvp]
-    has_closure, has_jvp = (
-        holds_tracer([functions, attributes, flat.constants]),
-        bool(definition.jvp),
-    )
+    functions = [definition.fn, definition.forward, definition.bprop, definition.jvp]
+    held = [functions, partial_functions(list(inputs.values())), attributes, flat.constants]
+    has_closure, is_nested = holds_tracer(held), is_being_opened(definition.owner)
     if definition.linear:
-        if not is_tracing():
-            return flat.output(forward(*leaves))
-        return flat.output(call_linear(forward, rules, leaves, has_closure, has_jvp))
-    if has_closure:
-        forward, rules, leaves = with_closures_opened(forward, rules, leaves, has_jvp)
+        # If the op's own bprop makes this call, the outer call has the rules for it.
+        if is_nested or not is_tracing():
+            return flat.output(flat.forward(*leaves))
+        has_jvp = definition.jvp is not None
+        return flat.output(call_linear(flat.forward, flat.rules(), leaves, has_closure, has_jvp))
+    forward, rules, leaves, saving = flat.prepared(
+        flat.forward, leaves, has_closure and not is_nested
+    )
     # An error may advise `linear=True` only where the user can follow that advice.
-    may_be_linear = not (definition.surrogate or is_reserved(definition.name))
+    may_be_linear = not (definition.surrogate or saving or is_reserved(definition.name))
     if definition.jvp or not definition.bprop:
         if may_be_linear:
             check = partial(check_transposable, rules.name, forward, list(map(jax.typeof, leaves)))
             rules = replace(rules, before_transpose=check)
         return flat.output(with_rules(forward, rules, leaves))
-    if not definition.surrogate:
-        rules = replace(rules, jvp=implied_jvp(forward, rules), reverse_only=False, implied=True)
-    outs = _with_custom_vjp(forward, rules, leaves)
-    return flat.output(not_transposable(rules.name, outs) if may_be_linear else outs)
+    outs = _with_custom_vjp(forward, rules, leaves, saving)
+    return flat.output(not_transposable(rules, outs) if may_be_linear else outs)
 
 
-def _with_custom_vjp(forward: FlatFunction, rules: Rules, leaves: Leaves) -> list[Value]:
+def _with_custom_vjp(
+    forward: FlatFunction, rules: Rules, leaves: Leaves, saving: Saving | None
+) -> list[Value]:
     def run(*leaves: Any) -> list[Value]:
         with Scope.CARRIER.enter():  # where passes over the program find the rules
             return with_rules(forward, rules, leaves)
@@ -63,5 +65,8 @@ def _with_custom_vjp(forward: FlatFunction, rules: Rules, leaves: Leaves) -> lis
 
     run.__name__ = run.__qualname__ = rules.name
     carrier = jax.custom_vjp(run)
-    carrier.defvjp(fwd, bwd)
-    return carrier(*reverse_only(rules.name, leaves))
+    if saving is None:
+        carrier.defvjp(fwd, bwd)
+    else:
+        carrier.defvjp(saving.with_pullback, lambda pullback, douts: tuple(pullback(douts)))
+    return carrier(*reverse_only(forward, rules, leaves))

@@ -6,12 +6,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradkit._core import Leaves, PyTree, TreeDef, Value, as_arrays, is_inexact, is_key
+from gradkit._core import Aval, Leaves, PyTree, TreeDef, Value, as_arrays, is_inexact, is_key
+from gradkit._jaxpr import zeros_of_type
 
 
 def zeros_for(value: Value) -> Any:
     """What a rule gets for a zero tangent: zeros of the same dtype, or None for a key."""
     return None if is_key(value) else jnp.zeros_like(value)
+
+
+def placeholder(aval: Aval) -> Value:
+    """What a rule gets for a value of this type that it does not read."""
+    return jnp.zeros(aval.shape, aval.dtype) if is_key(aval) else zeros_of_type(aval)
 
 
 def filled(tangents: Leaves, values: Leaves) -> list[Value]:
@@ -51,6 +57,20 @@ def matched_leaves(result: PyTree, like: PyTree, source: str, label: str) -> lis
         elif not jax.tree_util.all_leaves([part]):  # whatever stands for a constant is dropped
             raise structure_error()
     return leaves
+
+
+def check_same_result(out: PyTree, structure: TreeDef, types: list[Aval], source: str) -> None:
+    """Raises unless `out` has the structure, shapes and dtypes of the function's result."""
+
+    def described(tree: PyTree) -> PyTree:
+        return jax.tree.map(lambda x: f"{x.dtype}{list(x.shape)}", tree)
+
+    got, want = described(out), described(structure.unflatten(types))
+    if jax.tree.flatten(got) != jax.tree.flatten(want):
+        raise TypeError(
+            f"{source} must return (out, saved), where out is the result of the function. It "
+            f"returned {got} as out, but the function returns {want}."
+        )
 
 
 def _matched(entry: Value, like: Value, source: str, label: str) -> Any:

@@ -3,8 +3,8 @@
 JAX calls a rule late, when the trace that such a value belongs to may have ended.
 """
 
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
@@ -14,9 +14,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gradkit._core import Leaves, Value, is_inexact, tree_like
+from gradkit._core import Aval, Leaves, Value, is_inexact, tree_like
 from gradkit._jaxpr import constants_as_inputs, evaluate
-from gradkit.rules._attach import FlatFunction, FlatRule, Rules, captured_error, with_rules
+from gradkit.rules._attach import captured_error, with_rules
+from gradkit.rules._rules import FlatFunction, FlatRule, Rules
+from gradkit.rules._saved import Saver, Unflatten
 
 # The ops whose rules are being traced. A rule may call its own op, which must not start that again.
 _OPENING: ContextVar[tuple[Hashable, ...]] = ContextVar("opening", default=())
@@ -33,9 +35,19 @@ def holds_tracer(value: Any, depth: int = 4) -> bool:
 
 def _leaves(value: Any) -> list[Any]:
     try:
-        return jax.tree.leaves(value)
+        return jax.tree.leaves(value, _is_partial)
     except (TypeError, ValueError):  # a dict whose keys cannot be sorted
         return []
+
+
+def _is_partial(value: Any) -> bool:
+    return isinstance(value, partial)
+
+
+def partial_functions(tree: Any) -> list[Any]:
+    """The function of each `jax.tree_util.Partial` in a pytree, whose leaves do not include it."""
+    found = filter(_is_partial, _leaves(tree))
+    return [[x.func, partial_functions((x.args, x.keywords))] for x in found]
 
 
 def _held(value: Any) -> Iterator[Any]:
@@ -59,9 +71,9 @@ def open_closure(fn: Callable[..., Any], *example: Any) -> tuple[Callable[..., A
     return lambda *args: tree_like(shapes, evaluate(opened, jax.tree.leaves(args))), captured
 
 
-def is_being_opened(rules: Rules) -> bool:
-    """Whether this is a call that one of the op's own rules makes, while `open_rules` traces it."""
-    return rules.owner in _OPENING.get()
+def is_being_opened(owner: Hashable) -> bool:
+    """Whether this is a call that one of the op's own rules makes, while it is being opened."""
+    return owner in _OPENING.get()
 
 
 def closure_guard(name: str, count: int) -> Rules:
@@ -73,35 +85,62 @@ def closure_guard(name: str, count: int) -> Rules:
     return Rules(name, count, refuse, None)
 
 
-def with_closures_opened(
-    forward: FlatFunction, rules: Rules, leaves: list[Value], has_jvp: bool
-) -> tuple[FlatFunction, Rules, list[Value]]:
-    """The same call, with what its functions close over as further inputs."""
-    count = len(leaves)
-    opened, frozen = open_closure(forward, *leaves)
-    outs = jax.eval_shape(opened, frozen, *leaves)
+@contextmanager
+def _opening(rules: Rules) -> Iterator[None]:
+    token = _OPENING.set((*_OPENING.get(), rules.owner))
+    try:
+        yield
+    finally:
+        _OPENING.reset(token)
+
+
+def open_function(
+    function: FlatFunction, rules: Rules, inputs: Leaves
+) -> tuple[FlatFunction, list[Value], list[Aval]]:
+    """An op's function and inputs, with what it closes over added, and the types of its results."""
+    count = len(inputs)
+    opened, frozen = open_closure(function, *inputs)
+    outs = jax.eval_shape(opened, frozen, *inputs)
     guard = closure_guard(rules.name, len(frozen))
-    inputs = [*leaves, *(with_rules(lambda *values: list(values), guard, frozen) if frozen else ())]
+    inputs = [*inputs, *(with_rules(lambda *values: list(values), guard, frozen) if frozen else ())]
     end = len(inputs)
-    return (
-        lambda *inputs: opened(inputs[count:end], *inputs[:count]),
-        *open_rules(rules, inputs, outs, has_jvp),
-    )
+    return lambda *inputs: opened(inputs[count:end], *inputs[:count]), inputs, outs
+
+
+def open_saver(
+    saver: Saver, rules: Rules, inputs: Leaves
+) -> tuple[Saver, list[Value], list[Aval], Unflatten]:
+    """`open_function` for `def_forward`. It gives the types and structure of the saved values."""
+    count, found = len(inputs), []
+
+    def arrays(*inputs: Value) -> tuple[Leaves, Leaves]:
+        outs, saved, unflatten = saver(*inputs)
+        found.append((list(map(jax.typeof, saved)), unflatten))
+        return outs, saved
+
+    with _opening(rules):
+        opened, captured = open_closure(arrays, *inputs)
+    (types, unflatten), end = found[0], count + len(captured)
+
+    def run(*inputs: Value) -> Any:
+        return *opened(inputs[count:end], *inputs[:count]), unflatten
+
+    return run, [*inputs, *captured], types, unflatten
 
 
 def open_rules(
-    rules: Rules, inputs: Leaves, outs: Leaves, has_jvp: bool
+    rules: Rules, inputs: Leaves, outs: Sequence[Aval], has_jvp: bool, saved: Sequence[Aval] = ()
 ) -> tuple[Rules, list[Value]]:
     """The rules of a call with further inputs, and those inputs with what the rules close over.
 
     Args:
         inputs: The inputs that `rules` take, and then any others, which get no cotangent.
-        outs: The types of the results.
+        outs, saved: The types of the results, and of the saved values that follow them.
     """
     count, leaves, extended = rules.num_inputs, inputs[: rules.num_inputs], list(inputs)
 
     def open_rule(rule: FlatRule, backward: bool) -> FlatRule:
-        opened, captured = open_closure(rule, leaves, outs, outs if backward else leaves)
+        opened, captured = open_closure(rule, leaves, [*outs, *saved], outs if backward else leaves)
         own = slice(len(extended), len(extended) + len(captured))
         extended.extend(captured)
 
@@ -117,12 +156,9 @@ def open_rules(
 
         return run
 
-    token = _OPENING.set((*_OPENING.get(), rules.owner))
-    try:
+    with _opening(rules):
         jvp = open_rule(rules.jvp, backward=False) if has_jvp else rules.jvp
         bprop = rules.bprop and open_rule(rules.bprop, backward=True)
-    finally:
-        _OPENING.reset(token)
     return replace(rules, num_inputs=len(extended), jvp=jvp, bprop=bprop), extended
 
 

@@ -29,7 +29,7 @@ from gradkit._jaxpr import (
     trace,
     vmaps_of,
 )
-from gradkit.rules._attach import FlatRule
+from gradkit.rules._rules import FlatRule
 
 Warn = Callable[[str], None]
 

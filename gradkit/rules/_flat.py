@@ -3,15 +3,15 @@
 import copy
 import inspect
 import math
-import uuid
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from gradkit._core import (
+    Aval,
     Leaves,
     PyTree,
     TreeDef,
@@ -19,37 +19,24 @@ from gradkit._core import (
     as_arrays,
     constant_leaves,
     is_inexact,
+    is_nnx_variable,
     leaves_inside,
     library_class,
+    merge,
     select,
     split_constants,
 )
 from gradkit._jaxpr import varying, varying_axes
-from gradkit.rules._attach import FlatRule, Rules, attach
-from gradkit.rules._checks import filled, matched_leaves
-from gradkit.rules._closures import holds_tracer, with_closures_opened
+from gradkit.rules._attach import attach
+from gradkit.rules._checks import check_same_result, filled, matched_leaves
+from gradkit.rules._closures import holds_tracer, open_function, open_rules, open_saver
+from gradkit.rules._definition import Definition
+from gradkit.rules._implied import implied_jvp
 from gradkit.rules._precision import at_precision, current_precision
-
-
-@dataclass(frozen=True)
-class Definition:
-    """An op's function and rules at one moment."""
-
-    name: str
-    fn: Callable[..., Any]
-    bprop: Callable[..., Any] | None = None
-    jvp: Callable[..., Any] | None = None
-    surrogate: bool = False
-    check: Callable[..., None] | None = None
-    transposes_jvp: bool = False
-    # Equal for all of one op's rules, and for its copies, pickled ones too.
-    owner: Hashable = field(default_factory=uuid.uuid4)
-    linear: bool = False
-
-    def with_bprop(self, rule: Callable[..., Any], surrogate: bool) -> "Definition":
-        """The same function with this backward rule, and without the rules that would disagree."""
-        plain = replace(self, jvp=None, transposes_jvp=False, linear=self.linear and not surrogate)
-        return replace(plain, bprop=rule, surrogate=surrogate)
+from gradkit.rules._registry import is_reserved
+from gradkit.rules._reverse_only import forward_refusal
+from gradkit.rules._rules import FlatFunction, Rules
+from gradkit.rules._saved import Saver, Saving, Unflatten
 
 
 class FlatCall:
@@ -62,11 +49,16 @@ class FlatCall:
         self._op, self._attributes = definition, attributes
         self._inputs: Any = None
         self._outputs: TreeDef = None
+        self._output_types: list[Aval] | None = None
         self._precision = current_precision()
+        self._opened_saver: Saver | None = None
+        # If this is set, the rules get the saved values after the results.
+        self._unflatten_saved: Unflatten | None = None
 
     def flat_inputs(self, inputs: dict[str, Any]) -> list[Value]:
         """The leaves of the positional arguments, which the rules will put together again."""
         advice = "Put a static setting after a * in the signature, and pass it by keyword."
+        advice = "" if is_reserved(self._op.name) else advice
         leaves, flags = [], []
         for name, value in inputs.items():
             own = _constant_leaves(value)
@@ -87,33 +79,70 @@ class FlatCall:
         """The leaves of the positional arguments that are not arrays."""
         return self._inputs.constants
 
-    def rules(self, count: int) -> Rules:
-        op = self._op
-        jvp = self.jvp if op.jvp else _refusal(op)
-        bprop = self.bprop if op.bprop and not op.transposes_jvp else None
-        reverse_only = bool(op.bprop and not op.jvp)
+    def rules(self, unflatten_saved: Unflatten | None = None) -> Rules:
+        """The rules as the user gave them."""
+        op, own = self._op, self
+        if unflatten_saved is not None:
+            own = copy.copy(self)
+            own._unflatten_saved = unflatten_saved
         return Rules(
             op.name,
-            count,
-            jvp,
-            bprop,
-            reverse_only,
-            op.owner,
-            self.swap,
-            op.surrogate,
+            len(self._shared),
+            own.jvp,
+            own.bprop if op.bprop and not op.transposes_jvp else None,
+            reverse_only=bool(op.bprop and not op.jvp),
+            owner=op.owner,
+            swap=self.swap,
+            surrogate=op.surrogate,
             precision=self._precision,
         )
 
+    def prepared(
+        self, function: FlatFunction, inputs: Leaves, has_closure: bool, overridden: bool = False
+    ) -> tuple[FlatFunction, Rules, list[Value], Saving | None]:
+        """The function, rules and inputs as JAX is to get them, and what `def_forward` adds.
+
+        Args:
+            has_closure: Whether the functions close over traced values, which become inputs.
+        """
+        op, rules, inputs = self._op, self.rules(), list(inputs)
+        saver, opened = self._opened_saver or self.save, None
+        if has_closure:
+            function, inputs, types = open_function(function, rules, inputs)
+            saved: list[Aval] = []
+            if op.saves:
+                saver, inputs, saved, unflatten = open_saver(saver, rules, inputs)
+                self._opened_saver, rules = saver, self.rules(unflatten)
+            rules, inputs = open_rules(rules, inputs, types, bool(op.jvp), saved)
+            opened = rules
+        implied = bool(op.bprop and not op.jvp and not op.surrogate)
+        reverse_only = rules.reverse_only and not implied
+        rules = replace(rules, implied=implied, reverse_only=reverse_only, overridden=overridden)
+        types = list(map(jax.typeof, inputs))
+
+        def completed(rules: Rules) -> Rules:
+            if implied:
+                return replace(rules, jvp=implied_jvp(function, rules))
+            return rules if op.jvp else replace(rules, jvp=forward_refusal(function, rules, types))
+
+        if not op.saves:
+            return function, completed(rules), inputs, None
+        saving = Saving(function, rules, saver, lambda way: opened or self.rules(way), completed)
+        return function, saving.rules, inputs, saving
+
     def swap(self, rule: Any, inputs: Leaves, outs: Leaves) -> list[Value]:
         """Gives the results of this call a surrogate backward rule, and no forward rule."""
-        other, leaves = copy.copy(self), list(inputs[: self._inputs.is_constant.count(False)])
+        other, types = copy.copy(self), list(map(jax.typeof, outs))
         other._op = self._op.with_bprop(rule, surrogate=True)
-        rules, shapes = other.rules(len(leaves)), list(map(jax.typeof, outs))
-        if holds_tracer([rule, self._attributes, self.constants]):
-            _, rules, leaves = with_closures_opened(
-                lambda *_: list(map(jnp.zeros_like, shapes)), rules, leaves, False
-            )
-        return attach(replace(rules, overridden=True), leaves, outs)
+        # What `def_forward` closes over is among the inputs, and its trace may have ended.
+        reopen = other._op.saves and self._opened_saver is not None
+        _, rules, inputs, _ = other.prepared(
+            lambda *_: list(map(jnp.zeros_like, types)),
+            inputs if reopen else inputs[: len(self._shared)],
+            reopen or holds_tracer([rule, self._attributes, self.constants]),
+            overridden=True,
+        )
+        return attach(rules, inputs, outs)
 
     def output(self, leaves: Leaves) -> Any:
         return self._outputs.unflatten(map(jnp.asarray, leaves))
@@ -123,22 +152,45 @@ class FlatCall:
         return self._inputs.filled(map(jnp.asarray, leaves))
 
     def forward(self, *leaves: Any) -> list[Value]:
-        fn = at_precision(self._precision, self._op.fn)
-        arguments, variable = self._arguments(leaves), library_class("flax.nnx", "Variable")
-        nodes = jax.tree.leaves(arguments, lambda x: isinstance(x, variable)) if variable else []
-        variables = [node for node in nodes if isinstance(node, variable)]
+        return self.flat_outputs(self._apply(self._op.fn, leaves))
+
+    def save(self, *leaves: Any) -> tuple[list[Value], list[Value], Unflatten]:
+        """What `def_forward` returns: the results, the saved arrays, and the way back to a tree."""
+        source = f"The forward of op {self._op.name!r}"
+        self._check_signature(self._op.forward, source, self._names, self._attributes)
+        result = self._apply(self._op.forward, leaves[: len(self._shared)])
+        if not isinstance(result, tuple) or len(result) != 2:
+            raise TypeError(f"{source} must return the pair (out, saved).")
+        out = as_arrays(result[0], f"{source}: its out")
+        if self._output_types is not None:
+            check_same_result(out, self._outputs, self._output_types, source)
+        outs, self._outputs = jax.tree.flatten(out)
+        structure: TreeDef
+        values, structure = jax.tree.flatten(result[1])
+        flags = [isinstance(x, (jax.Array, np.ndarray)) for x in values]
+        others = select(values, flags, False)
+
+        def unflatten(arrays: Leaves) -> PyTree:
+            return structure.unflatten(merge(flags, map(jnp.asarray, arrays), others))
+
+        return outs, list(map(jnp.asarray, select(values, flags))), unflatten
+
+    def _apply(self, fn: Any, leaves: Leaves) -> Any:
+        arguments = self._arguments(leaves)
+        variables = list(filter(is_nnx_variable, jax.tree.leaves(arguments, is_nnx_variable)))
         before = jax.tree.leaves(variables)
-        out = fn(*arguments, **self._attributes)
+        out = at_precision(self._precision, fn)(*arguments, **self._attributes)
         if list(map(id, before)) != list(map(id, jax.tree.leaves(variables))):
             raise ValueError(
                 f"Op {self._op.name!r} changed a variable of an NNX model, as dropout and batch "
                 "norm do in training mode. An op gets a copy, so the change would be lost. Work "
                 "on nnx.clone(model), and return the variables that it changes."
             )
-        return self.flat_outputs(out)
+        return out
 
     def flat_outputs(self, out: Value) -> list[Value]:
         outs, self._outputs = jax.tree.flatten(as_arrays(out, f"Op {self._op.name!r}: its result"))
+        self._output_types = list(map(jax.typeof, outs))
         return outs
 
     def bprop(self, leaves: Leaves, outs: Leaves, douts: Leaves) -> list[Value]:
@@ -147,8 +199,9 @@ class FlatCall:
     def cotangents(self, leaves: Leaves, outs: Leaves, douts: Leaves) -> list[Value]:
         """What the bprop returns: one array or None for each leaf."""
         source, inputs = f"The bprop of op {self._op.name!r}", self._arguments(leaves)
+        outs, saved = outs[: self._outputs.num_leaves], outs[self._outputs.num_leaves :]
         args = (*inputs, self.output(outs), self._outputs.unflatten(filled(douts, outs)))
-        result = self._run(self._op.bprop, args, source, [*self._names, "out", "dout"])
+        result = self._run(self._op.bprop, args, saved, source, [*self._names, "out", "dout"])
         if not isinstance(result, (tuple, list)) or len(result) != len(inputs):
             many = isinstance(result, (tuple, list))
             got = f"{len(result)} entries" if many else "None" if result is None else "no tuple"
@@ -164,19 +217,30 @@ class FlatCall:
         ]
 
     def jvp(self, leaves: Leaves, outs: Leaves, tangents: Leaves) -> list[Value]:
+        outs, saved = outs[: self._outputs.num_leaves], outs[self._outputs.num_leaves :]
         source, out = f"The jvp of op {self._op.name!r}", self.output(outs)
         changes = tangents if self._op.transposes_jvp else filled(tangents, leaves)
         args = (self._arguments(leaves), self._inputs.without_constants(changes), out)
-        result = self._run(self._op.jvp, args, source, ["inputs", "tangents", "out"])
+        result = self._run(self._op.jvp, args, saved, source, ["inputs", "tangents", "out"])
         return matched_leaves(result, out, source, "out")
 
-    def _run(self, rule: Any, args: Leaves, source: str, names: list[str]) -> Any:
+    def _run(self, rule: Any, args: Leaves, saved: Leaves, source: str, names: list[str]) -> Any:
+        keywords = self._attributes
+        if self._unflatten_saved is not None and self._op.takes_saved(rule):
+            keywords = keywords | {"saved": self._unflatten_saved(saved)}
+        self._check_signature(rule, source, names, keywords)
+        return at_precision(self._precision, rule)(*args, **keywords)
+
+    def _check_signature(
+        self, rule: Any, source: str, names: list[str], keywords: dict[str, Any]
+    ) -> None:
         try:
-            inspect.signature(rule).bind(*args, **self._attributes)
+            inspect.signature(rule).bind(*names, **keywords)
         except TypeError as error:
-            expected = ", ".join([*names, "*", *self._attributes] if self._attributes else names)
-            raise TypeError(f"{source} must accept ({expected}): {error}.") from None
-        return at_precision(self._precision, rule)(*args, **self._attributes)
+            expected = ", ".join([*names, "*", *keywords] if keywords else names)
+            lacking = "'saved'" in str(error) and self._op.forward is None
+            hint = " Only the rules of an op that has a def_forward get saved." if lacking else ""
+            raise TypeError(f"{source} must accept ({expected}): {error}.{hint}") from None
 
 
 def _constant_leaves(argument: PyTree) -> list[bool]:
@@ -196,20 +260,3 @@ def _per_device(cotangent: Value, value: Value, shared: frozenset[Any]) -> Any:
     if cotangent is None or not (missing := varying_axes(value) - varying_axes(cotangent)):
         return cotangent
     return varying(cotangent / math.prod(map(jax.lax.axis_size, missing & shared)), missing)
-
-
-def _refusal(definition: Definition) -> FlatRule:
-    """The jvp of an op that has none."""
-
-    def refuse(*_: Any) -> list[Value]:
-        if definition.bprop is None:
-            raise NotImplementedError(
-                f"Op {definition.name!r} is being differentiated, but has no backward rule. Give "
-                "it one with def_bprop, or call it on stop_gradient of its arguments."
-            )
-        raise TypeError(
-            f"Op {definition.name!r} has a surrogate bprop and no forward rule, which forward-mode "
-            "differentiation needs. Give it one with def_jvp, or use gk.forward_mode."
-        )
-
-    return refuse

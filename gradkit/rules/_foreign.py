@@ -11,8 +11,9 @@ from jax.extend.core import JaxprEqn
 from gradkit._core import Leaves, Value
 from gradkit._jaxpr import Path, bind, line_of, params_of
 from gradkit.rules._attach import detached_call
+from gradkit.rules._definition import Definition
 from gradkit.rules._examples import by_example
-from gradkit.rules._flat import Definition, FlatCall
+from gradkit.rules._flat import FlatCall
 from gradkit.rules._precision import product_precisions, traced_precision
 
 

@@ -12,27 +12,27 @@ from dataclasses import replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
 from gradkit._core import Leaves, Value, is_inexact, merge, select, zero_cotangent
 from gradkit._jaxpr import (
-    AffineError,
-    NotLinearError,
     Path,
     Replacer,
     bind,
-    check_linear,
-    evaluate,
-    trace,
     traced_call,
 )
-from gradkit.rules._attach import Rules, attach, lacks_jvp, on_rules, rules_of
+from gradkit.rules._attach import attach, lacks_jvp, on_rules, rules_of
 from gradkit.rules._foreign import count_constants, detached_equation, swap_rule
+from gradkit.rules._implied import transposed_jvp
 from gradkit.rules._precision import at_precision, traced_precision
 from gradkit.rules._reverse_only import reverse_only_p
+from gradkit.rules._rules import Rules
 from gradkit.rules._targets import label
+from gradkit.rules._transposes import not_linear_p
 from gradkit.rules._unreached import missed_custom_vjps
+
+# These stand round an op's `custom_vjp`, and refuse what it cannot do.
+_MARKS = (reverse_only_p, not_linear_p)
 
 
 def forward_mode(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -68,12 +68,12 @@ def forward_mode(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _stops_jvp(eqn: JaxprEqn) -> bool:
-    return eqn.primitive is reverse_only_p or lacks_jvp(eqn)
+    return eqn.primitive in _MARKS or lacks_jvp(eqn)
 
 
 def _with_jvp(path: Path, args: Leaves) -> list[Value]:
     eqn = path[-1]
-    if eqn.primitive is reverse_only_p:
+    if eqn.primitive in _MARKS:
         return list(args)
     if rules_of(eqn) is not None:
         return on_rules(eqn, args, lambda old, inputs, outs: attach(_completed(old), inputs, outs))
@@ -104,43 +104,7 @@ def _completed(rules: Rules) -> Rules:
     """The same rules, with the bprop's transpose as the jvp if they have none."""
     assert rules.bprop is not None
     bprop = forward_mode(rules.bprop)  # a Hessian differentiates the rule, and whatever it calls
+    rules = replace(rules, bprop=bprop, derivative=None)
     if not (rules.reverse_only or rules.implied):
-        return replace(rules, bprop=bprop)
-
-    def jvp(inputs: Leaves, outs: Leaves, tangents: Leaves) -> list[Value]:
-        perturbed, inexact = [t is not None for t in tangents], [is_inexact(out) for out in outs]
-        blank, results = [None] * len(outs), select(outs, inexact)
-
-        def backward(*douts: Any) -> list[Value]:
-            pairs = zip(bprop(inputs, outs, merge(inexact, douts, blank)), inputs, strict=True)
-            return [
-                jnp.zeros_like(x) if dx is None else dx for dx, x in select(list(pairs), perturbed)
-            ]
-
-        program = trace(backward, map(jax.typeof, results))
-        try:
-            check_linear(program)
-            transposed = jax.linear_transpose(lambda *douts: evaluate(program, douts), *results)
-            douts = transposed(select(tangents, perturbed))
-        except (
-            NotLinearError,
-            AssertionError,
-            NotImplementedError,
-            TypeError,
-            ValueError,
-        ) as error:
-            if rules.implied and not isinstance(error, AffineError):
-                return rules.jvp(inputs, outs, tangents)
-            cause = (
-                error
-                if isinstance(error, NotLinearError)
-                else (f"it is nonlinear, or uses something that JAX cannot transpose ({error!r})")
-            )
-            raise TypeError(
-                f"forward_mode: the backward rule of {rules.name!r} has no transpose, since "
-                f"{cause}. Give the function a forward rule, or use reverse mode."
-            ) from error
-        return merge(inexact, douts, blank)
-
-    forward = at_precision(rules.precision, jvp)
-    return replace(rules, jvp=forward, bprop=bprop, reverse_only=False, implied=False)
+        return rules
+    return replace(rules, jvp=transposed_jvp(rules), reverse_only=False, implied=False)

@@ -1,4 +1,4 @@
-"""Ops that are declared linear, and the error for those that are transposed without that.
+"""Ops that are declared linear.
 
 JAX transposes a program one equation at a time, and refuses one such as a callback even when no
 cotangent reaches it. So the function of a linear op is sealed in one equation, and the `attach`
@@ -7,48 +7,44 @@ bprop is a linear call too, with the two functions swapped, so derivatives of an
 nothing but those two.
 
 Values that the op closes over, or that its bprop reads, are the coefficients of the map. The
-derivative in a value that it closes over is JAX's own, of the sealed function.
+derivative in a value that it closes over is JAX's own, of the function.
 """
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr
 
 from gradkit._core import Aval, Leaves, Value, is_inexact, merge, select, zero_cotangent
 from gradkit._jaxpr import (
     Dims,
     MappedAxis,
+    collective_axes,
     constants_as_inputs,
     define,
     evaluate,
     inputs_read,
     is_zero,
     kinds,
-    marker,
     nested,
     pruned,
     trace,
     zero_tangent,
-    zeros_of_type,
 )
-from gradkit.rules._attach import FlatFunction, FlatRule, Rules, attach, detached_call
-from gradkit.rules._checks import filled
-from gradkit.rules._closures import closure_guard, is_being_opened, open_rules, with_further_inputs
+from gradkit.rules._attach import attach, detached_call
+from gradkit.rules._checks import filled, placeholder
+from gradkit.rules._closures import closure_guard, open_rules, with_further_inputs
 from gradkit.rules._implied import implied_jvp
+from gradkit.rules._rules import FlatFunction, FlatRule, Rules
 
 
 def call_linear(
     forward: FlatFunction, rules: Rules, leaves: Leaves, has_closure: bool, has_jvp: bool
 ) -> list[Value]:
     """The results of a call of a linear op, whose own rules are `rules`."""
-    if is_being_opened(rules):  # the call that is being opened has rules for this one's results
-        return forward(*leaves)
     count, traced = len(leaves), trace(forward, map(jax.typeof, leaves))
     opened, inputs = constants_as_inputs(traced), [*leaves, *traced.consts]
     end = len(inputs)
@@ -95,7 +91,10 @@ def _linear_call(
             return [d if is_inexact(d) else None for d in douts]
 
         bprop = _transposed(function, rules, program, linear, fixed)
-        return replace(plain, jvp=jvp if has_jvp else own_jvp, bprop=bprop, linear=True)
+        if has_jvp:
+            return replace(plain, bprop=bprop, linear=True)
+        reads = [*fixed, *[False] * len(program.out_avals)]
+        return replace(plain, jvp=own_jvp, bprop=bprop, linear=True, reads=reads)
 
     def only_for(perturbed: Sequence[bool]) -> Rules:
         linear = tuple(flag and i < count for i, flag in enumerate(perturbed))
@@ -168,7 +167,7 @@ def _point(
     blank = [None] * len(types)
     parts = zip(types, merge(linear, values, blank), merge(fixed, coefficients, blank), strict=True)
     return [
-        x if x is not None else coefficient if coefficient is not None else zeros_of_type(aval)
+        x if x is not None else coefficient if coefficient is not None else placeholder(aval)
         for aval, x, coefficient in parts
     ]
 
@@ -187,7 +186,7 @@ def _transposed(
     def backward(*args: Value) -> list[Value]:
         assert rules.bprop is not None
         inputs = _point(types, linear, blank, fixed, args[count:])
-        outs = [zeros_of_type(aval) for aval in program.out_avals]
+        outs = [placeholder(aval) for aval in program.out_avals]
         cotangents = rules.bprop(inputs, outs, merge(inexact, args[:count], blank))
         return filled(select(cotangents, linear), select(inputs, linear))
 
@@ -223,6 +222,8 @@ def _pullback(
 
 def _sealed(program: ClosedJaxpr, args: Leaves, op: str) -> list[Value]:
     """The results of a program, from one equation."""
+    if collective_axes(program):  # a `vmap` must see these even if it maps no operand
+        return evaluate(program, args)
     opened = constants_as_inputs(program) if program.consts else program
     return _sealed_p.bind(*program.consts, *args, program=opened, op=op)
 
@@ -265,56 +266,6 @@ _sealed_p = define(
     jvp=_sealed_jvp,
     transpose=_sealed_transpose,
     batch=_sealed_batch,
+    effects=lambda program, op: program.effects,
     composite=True,
-)
-
-
-def _not_linear_error(name: str) -> TypeError:
-    return TypeError(
-        f"Op {name!r} is being transposed, as happens to the operator of a linear solver and to a "
-        "function that a jvp rule applies to tangents. If it is linear in its inputs, make it with "
-        "linear=True, and its bprop serves as its transpose."
-    )
-
-
-def check_transposable(
-    name: str,
-    function: FlatFunction,
-    types: Sequence[Aval],
-    linear: Sequence[bool],
-    used: Sequence[bool],
-) -> None:
-    """Raises if JAX is about to refuse to transpose the equations of an op's function."""
-
-    def transposed(*inputs: Value) -> Any:
-        others = select(inputs, linear, False)
-        part = lambda *xs: select(function(*merge(linear, xs, others)), used)  # noqa: E731
-        outs = part(*select(inputs, linear))
-        return jax.linear_transpose(part, *select(inputs, linear))(list(map(jnp.zeros_like, outs)))
-
-    # Other errors come of tracing the function so late, when a name that it uses may be gone.
-    with suppress(NameError, jax.errors.JAXTypeError):
-        try:
-            trace(transposed, types)
-        except (AssertionError, NotImplementedError, ValueError) as error:
-            raise _not_linear_error(name) from error
-
-
-def not_transposable(name: str, outs: Leaves) -> list[Value]:
-    """The results of the op `name`, with a mark that refuses a transpose before JAX does."""
-    traced = [isinstance(y, jax.core.Tracer) and is_inexact(y) for y in outs]
-    if not any(traced):
-        return list(outs)
-    marked = _not_linear_p.bind(*select(outs, traced), op=name)
-    return merge(traced, marked, select(outs, traced, False))
-
-
-def _refuse_transpose(*_: Any, op: str) -> Any:
-    raise _not_linear_error(op)
-
-
-_not_linear_p = marker(
-    "gradkit_not_linear",
-    jvp=lambda primals, tangents, op: (list(primals), list(tangents)),
-    transpose=_refuse_transpose,
 )

@@ -14,8 +14,8 @@ import jax
 from gradkit._jaxpr import is_tracing
 from gradkit.rules._call import call
 from gradkit.rules._closures import holds_tracer
-from gradkit.rules._flat import Definition
-from gradkit.rules._registry import is_builtin, register, registered
+from gradkit.rules._definition import Definition
+from gradkit.rules._registry import is_builtin, is_reserved, register, registered
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
@@ -101,10 +101,16 @@ class Op:
                 inputs[name] = value
         for name, value in bound.kwargs.items():
             if holds_tracer(value, depth=0):
+                choice = "" if is_reserved(self.name) else "positional, or "
                 raise TypeError(
                     f"Op {self.name!r}: the keyword-only argument {name} is a static attribute, "
-                    "but got a traced value. Make it positional, or static in the enclosing jit."
+                    f"but got a traced value. Make it {choice}static in the enclosing jit."
                 )
+        if "saved" in bound.kwargs and self._definition.forward is not None:
+            raise TypeError(
+                f"Op {self.name!r} has a def_forward, so its rules get the keyword saved from "
+                "that. Give the attribute saved another name."
+            )
         if self._definition.check is not None:
             self._definition.check(*bound.args)
         self._called = True
@@ -119,7 +125,8 @@ class Op:
 
         Args:
             rule: Called as `rule(*inputs, out, dout, **attributes)`. Returns a tuple with one
-                entry per input, shaped like it; None means zero, at any depth.
+                entry per input, shaped like it; None means zero, at any depth. If the op has a
+                `def_forward`, a rule with the keyword `saved` also gets what that saved.
             surrogate: True if the rule is not the function's true derivative.
 
         Returns:
@@ -140,7 +147,8 @@ class Op:
 
         Args:
             rule: Called as `rule(inputs, tangents, out, **attributes)`, with one entry per
-                input in the first two. Returns the tangent of `out`.
+                input in the first two. Returns the tangent of `out`. It may take `saved`, as the
+                backward rule may.
 
         Returns:
             `rule`, unchanged.
@@ -148,10 +156,46 @@ class Op:
         self._redefine(jvp=_checked(rule, "def_jvp"))
         return rule
 
+    def def_forward(self, rule: Rule) -> Rule:
+        """Sets the function that runs in place of the op's own when a derivative is wanted.
+
+        It saves values from the forward pass for the rules. Only the inputs, results and saved
+        values that the rules read are stored. A second derivative differentiates the saved values
+        too, by the op's rules where they are computed from `out`, and by JAX's elsewhere.
+
+        Args:
+            rule: Called as `rule(*inputs, **attributes)`. Returns `(out, saved)`, where `out` is
+                the function's result and `saved` is any pytree of arrays.
+
+        Returns:
+            `rule`, unchanged.
+
+        Example:
+            >>> @gk.op
+            ... def ramp(x):
+            ...     return jnp.maximum(x, 0)
+            >>> @ramp.def_forward
+            ... def ramp_forward(x):
+            ...     return jnp.maximum(x, 0), x > 0
+            >>> @ramp.def_bprop
+            ... def ramp_bprop(x, out, dout, *, saved):
+            ...     return (jnp.where(saved, dout, 0),)
+            >>> print(jax.grad(ramp)(2.0))
+            1.0
+        """
+        if self.linear:
+            raise ValueError(
+                f"Op {self.name!r} has linear=True, so its bprop also runs without a forward pass, "
+                "and cannot be given saved values."
+            )
+        self._redefine(forward=_checked(rule, "def_forward"))
+        return rule
+
     def with_bprop(self, rule: Callable[..., Any], *, surrogate: bool = True) -> "Op":
         """Returns a new op with the same function and another backward rule.
 
-        The new op has no forward rule and is not registered. The original is unchanged.
+        The new op has no forward rule and is not registered. The original is unchanged. If it
+        has a `def_forward`, the new rule may take `saved`.
 
         Args:
             rule: The backward rule, in the form that `def_bprop` takes.
@@ -170,10 +214,11 @@ class Op:
     def _redefine(self, **changes: Any) -> None:
         old = self._definition
         builtin = is_builtin(_origin(old.fn)) and registry().get(self.name) is self
-        if builtin and not is_builtin(_origin(changes.get("bprop") or changes["jvp"])):
+        if builtin and not is_builtin(_origin(next(filter(callable, changes.values())))):
             raise ValueError(
                 f"The rules of the built-in op {self.name!r} cannot be changed in place, since "
-                "other code relies on them. Use its with_bprop, which returns a new op."
+                "other code relies on them. Use its with_bprop, which returns a new op whose "
+                "rules you may set."
             )
         if self._is_copy:  # with rules of its own, it is another op
             changes["owner"], self._is_copy = uuid.uuid4(), False

@@ -18,6 +18,7 @@ from gradkit.rules._attach import on_rules, rules_of
 from gradkit.rules._foreign import detached_equation, swap_rule
 from gradkit.rules._precision import has_other_precision
 from gradkit.rules._targets import Target, label, target_of
+from gradkit.rules._transposes import not_linear_p
 from gradkit.rules._unreached import missed_targets
 
 
@@ -34,7 +35,7 @@ def override(fn: Callable[..., Any], rules: Mapping[Any, Callable[..., Any]]) ->
             `custom_jvp` or `custom_vjp` function, or an elementwise function that is one
             primitive, such as `jnp.floor`. A rule is called as `rule(*inputs, out, dout)`, and
             returns a tuple with one entry per input. The rule for an op also gets the op's
-            keyword arguments.
+            keyword arguments, and may take `saved` if the op has a `def_forward`.
 
     Raises:
         ValueError: When the result is called, if a target does not occur.
@@ -75,6 +76,8 @@ def override(fn: Callable[..., Any], rules: Mapping[Any, Callable[..., Any]]) ->
             warnings.warn(f"override: {sentence}", stacklevel=2)
 
         def match(eqn: JaxprEqn) -> Any:
+            if eqn.primitive is not_linear_p:  # it goes with the `custom_vjp` that is replaced
+                return next((x for x in pairs if x[0].owner == eqn.params["op"].owner), None)
             return next((pair for pair in pairs if pair[0].matches(eqn)), None)
 
         mixed = has_other_precision(program.jaxpr.eqns)
@@ -103,6 +106,8 @@ def _replaced(
     pair: tuple[Target, Any], path: Path, args: Leaves, mixed_precision: bool
 ) -> list[Value]:
     (target, rule), eqn = pair, path[-1]
+    if eqn.primitive is not_linear_p:
+        return list(args)
     if rules_of(eqn) is not None:
         return on_rules(eqn, args, lambda old, inputs, outs: old.swap(rule, inputs, outs))
     return swap_rule(path, target.name, rule, args, detached_equation(eqn, args), mixed_precision)

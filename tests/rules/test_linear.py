@@ -44,7 +44,9 @@ def derivatives(fn):
     return jax.jit(lambda x: (jax.jacfwd(fn)(x), jax.grad(loss)(x), jax.hessian(loss)(x)))
 
 
-@pytest.mark.parametrize("place", ["bare", "checkpoint", "gk.scan"])
+@pytest.mark.parametrize(
+    "place", ["bare", *(pytest.param(x, marks=pytest.mark.long) for x in ("checkpoint", "gk.scan"))]
+)
 def test_both_modes_and_the_transpose_come_from_two_callbacks(place):
     got, want = PLACES[place](host_op()), PLACES[place](lambda x: A @ x)
     assert_close(derivatives(got)(X), derivatives(want)(X))
@@ -57,6 +59,23 @@ def test_transposing_twice_and_under_vmap():
     assert_close(transposed(X), (A.T @ X,))
     assert_close(jax.linear_transpose(transposed, X)((X,)), (A @ X,))
     assert_close(jax.linear_transpose(jax.vmap(product, 1), A)(A), (A.T @ A.T,))
+
+
+def test_a_collective_and_a_print(capsys):
+    def total(x):
+        return jax.lax.psum(x, "rows")
+
+    def double(x):
+        jax.debug.print("doubled", ordered=True)
+        return 2 * x
+
+    summed, printing = gk.op(total, linear=True), gk.op(double, linear=True)
+    summed.def_bprop(lambda x, out, dout: (total(dout),))
+    gradient = jax.grad(lambda x: jax.vmap(summed, axis_name="rows")(x) @ X)(X)
+    assert_close(gradient, jnp.full(2, X.sum()))
+    assert jax.jit(printing)(1.0) == 2
+    jax.effects_barrier()
+    assert capsys.readouterr().out == "doubled\n"
 
 
 def test_as_the_operator_of_gmres():
@@ -96,6 +115,7 @@ def without_a_bprop(matrix):
     return gk.op(lambda x: matrix @ x, name="no_bprop", linear=True)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("make", [closing_over, calling_itself, as_an_input, without_a_bprop])
 def test_coefficients_are_differentiated_too(make):
     def solution(make, point):
@@ -111,6 +131,7 @@ def test_coefficients_are_differentiated_too(make):
     assert_close(derivatives(got)(point), derivatives(want)(point))
 
 
+@pytest.mark.long
 def test_several_inputs_integers_and_complex_numbers():
     def function(pair, ids):
         return {"sum": 2j * pair[0][ids] + pair[1], "ids": ids + 1}

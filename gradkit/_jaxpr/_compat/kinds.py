@@ -209,6 +209,7 @@ CALLBACKS = PRINTS | _kind("buffer_callback io_callback pure_callback")
 # gradkit's own primitives, for the passes in other packages than the ones that define them.
 ATTACH = _kind("gradkit_attach")
 OUTSIDE_CODE = (CALLBACKS - PRINTS) | _kind("ffi_call gradkit_host")
+SEALED = _kind("gradkit_sealed")
 TAP = _kind("gradkit_tap")
 ZEROS = _kind("gradkit_zeros")
 SPMM = _kind("gradkit_product")
@@ -237,9 +238,10 @@ HARMLESS = (
     | PLATFORM_INDEX
     | POLYNOMIAL
     | MULTIPLY_ADD
+    | SEALED
     | SPMM_PULLBACK
     | ZEROS
-    | _kind("gradkit_detach gradkit_not_linear gradkit_reverse_only gradkit_sealed")
+    | _kind("gradkit_detach gradkit_not_linear gradkit_reverse_only")
 )
 # These depend on their operands alone, provided that any programs in them do. Callbacks, foreign
 # calls and other libraries' primitives are not among them.
