@@ -14,6 +14,7 @@ from gradkit.rules import _registry
 
 pytest_plugins = ["pytester", "tests.suites", "tests.thinning"]
 
+os.environ.setdefault("NUMBA_DISABLE_JIT", "1")  # asdex would compile its colouring for 10 s
 jax.config.update("jax_num_cpu_devices", 2)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")  # GPUs round to fewer bits otherwise

@@ -12,7 +12,7 @@ from gradkit.recurrence import (
     tbptt,
     while_loop,
 )
-from gradkit.rules import Op, forward_mode, op, override, registry
+from gradkit.rules import Op, forward_mode, op, override, plain_jax, registry
 from gradkit.train import FitResult, NonFiniteError, fit, load_checkpoint
 
 __version__ = "0.1.0"
@@ -37,6 +37,7 @@ __all__ = [
     "nn",
     "op",
     "override",
+    "plain_jax",
     "recurrence",
     "registry",
     "replace_scans",

@@ -91,6 +91,7 @@ from gradkit._jaxpr._partial import (
     pruned,
     restricted,
 )
+from gradkit._jaxpr._plain import PlainRewriter
 from gradkit._jaxpr._primitive import (
     Dims,
     Lowering,
@@ -143,6 +144,7 @@ __all__ = [
     "Opaque",
     "Params",
     "Path",
+    "PlainRewriter",
     "Replacer",
     "Rewriter",
     "Scan",

@@ -18,6 +18,7 @@ Dims = Sequence[int | None]
 
 _OWN: set[Primitive] = set()
 _COMPOSITES: set[Primitive] = set()
+_PLAIN_FORMS: dict[Primitive, Rule] = {}
 
 
 class MappedAxis(Protocol):
@@ -58,6 +59,7 @@ def define(
     abstract_eval: Rule,
     lower: Rule | None = None,
     emit: Rule | None = None,
+    plain: Rule | None = None,
     jvp: Rule | None = None,
     transpose: Rule | None = None,
     batch: Rule | None = None,
@@ -75,6 +77,8 @@ def define(
         abstract_eval: `abstract_eval(*avals)` gives the types of the results.
         lower: `lower(lowering, *operands)` is traced in the place of `impl`; see `Lowering`.
         emit: A lowering rule that writes MLIR itself.
+        plain: `plain(*operands)` gives the results and their derivatives from JAX's own
+            primitives, for `gk.plain_jax`. A composite needs none.
         jvp: `jvp(primals, tangents)` gives the results and their tangents. See `is_zero`.
         transpose: `transpose(cotangents, *operands)` gives one cotangent, or None, for each
             operand. See `is_linear_input`.
@@ -102,6 +106,8 @@ def define(
     else:
         rule = emit or mlir.lower_fun(impl, multiple_results)
         mlir.register_lowering(primitive, rule, cacheable=cacheable)
+    if plain is not None:
+        _PLAIN_FORMS[primitive] = plain
     if jvp is not None:
         ad.primitive_jvps[primitive] = jvp
     if transpose is not None:
@@ -169,6 +175,11 @@ def is_own(eqn: JaxprEqn) -> bool:
 def is_composite(eqn: JaxprEqn) -> bool:
     """Whether the primitive of an equation was defined as a composite."""
     return eqn.primitive in _COMPOSITES
+
+
+def plain_form(eqn: JaxprEqn) -> Rule | None:
+    """The rule `plain` that the primitive of an equation was defined with."""
+    return _PLAIN_FORMS.get(eqn.primitive)
 
 
 def register_lowering(primitive: Primitive, lower: Rule) -> None:

@@ -12,6 +12,7 @@ from gradkit.rules._op import checked_by as _checked_by
 from gradkit.rules._op import transposes_jvp as _transposes_jvp
 from gradkit.rules._op import with_jvp as _with_jvp
 from gradkit.rules._override import override
+from gradkit.rules._plain import plain_jax
 from gradkit.rules._targets import label as _label
 
-__all__ = ["Op", "forward_mode", "op", "override", "registry"]
+__all__ = ["Op", "forward_mode", "op", "override", "plain_jax", "registry"]

@@ -215,6 +215,7 @@ ZEROS = _kind("gradkit_zeros")
 SPMM = _kind("gradkit_product")
 SDDMM = _kind("gradkit_sample")
 SPMM_PULLBACK = _kind("gradkit_product_pullback")
+WINNING_TERMS = _kind("gradkit_winning_terms")
 
 # Their results have the values of their first operands.
 IDENTITIES = BARRIER | CHECKPOINT_NAME | COPY | PVARY | STOP_GRADIENT
@@ -254,6 +255,8 @@ PURE = (
     | EMPTY
     | SPMM
     | SDDMM
+    | WINNING_TERMS
+    | _kind("gradkit_extrema gradkit_filled_product")
     | GRADKIT_SCAN
     | GRADKIT_WHILE
 ) - STATEFUL
