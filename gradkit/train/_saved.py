@@ -71,7 +71,10 @@ class Saved:
     def _tensor(self, name: str) -> Any:
         values, shape = self._leaves[f"{name}.values"], tuple(self.record["sparse"][name])
         if name not in self.record["types"]:
-            return DynamicTensor.tree_unflatten(shape, (self._leaves[f"{name}.indices"], values))
+            # In an optimiser's state, the tensor has no indices.
+            return DynamicTensor.tree_unflatten(
+                shape, (self._leaves.get(f"{name}.indices"), values)
+            )
         indices = self._arrays.get(self.record["types"][name], np.zeros((0, len(shape)), np.int32))
         # The values may be those of a stack of tensors, which the constructor would refuse.
         return jax.tree.map(lambda _: values, SparseTensor(indices, np.zeros(len(indices)), shape))
