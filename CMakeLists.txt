@@ -10,7 +10,8 @@ execute_process(
   OUTPUT_VARIABLE XLA_HEADERS
   OUTPUT_STRIP_TRAILING_WHITESPACE)
 
-add_library(kernels MODULE native/dense.cc native/kernel.cc native/sparse.cc native/version.cc)
+add_library(kernels MODULE
+  native/dense.cc native/extrema.cc native/kernel.cc native/sparse.cc native/version.cc)
 target_include_directories(kernels SYSTEM PRIVATE "${XLA_HEADERS}")
 target_compile_features(kernels PRIVATE cxx_std_17)
 target_compile_options(kernels PRIVATE -Wall -Wno-psabi -ffp-contract=fast)

@@ -7,20 +7,15 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <initializer_list>
 #include <limits>
 
+#include "buffers.h"
 #include "parallel.h"
 #include "simd.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace gradkit {
 namespace {
-
-namespace ffi = xla::ffi;
-using Indices = ffi::BufferR2<ffi::S32>;
-
-GRADKIT_INLINE bool Within(int64_t index, int64_t size) { return uint64_t(index) < uint64_t(size); }
 
 // One pass over the entries from `begin` to `end` that gives either or both of
 //   SpMM:  out[row] = sum of values[value_index] * x[column]
@@ -134,21 +129,6 @@ struct SpmmSddmm {
     if (kSddmm) __builtin_prefetch(reinterpret_cast<void*>(at(dots, value_index[e])), 1);
   }
 };
-
-// Member b of the batch, or null for an operand that is left out by being empty.
-template <typename T, typename Buffer>
-T* Member(const Buffer& buffer, int64_t b) {
-  const int64_t size = buffer.element_count(), batch = buffer.dimensions()[0];
-  return size ? static_cast<T*>(buffer.untyped_data()) + b % batch * (size / batch) : nullptr;
-}
-
-// Whether the buffer has this shape, or else a batch of 1 if it may be `shared`.
-template <typename Buffer>
-bool HasShape(const Buffer& buffer, std::initializer_list<int64_t> shape, bool shared = true) {
-  const auto own = buffer.dimensions();
-  return own.size() == shape.size() && (own[0] == *shape.begin() || (shared && own[0] == 1)) &&
-         std::equal(shape.begin() + 1, shape.end(), own.begin() + 1);
-}
 
 struct SpmmSddmmCall {
   Indices row, column, value_index;

@@ -130,6 +130,12 @@ TRANSFORMS = {
     "helpers": helpers,
     "grad_flow": lambda w, xs: gk.grad_flow(lambda w: gk.tap(xs @ w, "h").sum())(w)["h"],
     "dynamic product": lambda w, xs: xs @ tensor(w, sparse.DynamicTensor),
+    "maximum": lambda w, xs: sparse.aggregate(
+        sparse.subgraph(tensor(w), labels(xs)[0], range(32)), w
+    ),
+    "solve": lambda w, xs: sparse.solve(
+        tensor(w) + sparse.eye(32, dtype=w.dtype), xs[0].T, method="bicgstab"
+    ),
 }
 LOOPS = {
     "Snapshots": scanned(checkpoint=gk.Snapshots(2)),

@@ -17,8 +17,9 @@ from typing import NamedTuple
 
 import jax
 
-_INTERFACE = 3  # as in native/version.cc
-_HANDLERS = ("allocate", "block_product", "pack", "run_kernel", "sort", "sweep", "thin_product")
+_INTERFACE = 4  # as in native/version.cc
+_HANDLERS = """allocate block_product extrema pack run_kernel sort sweep thin_product
+winning_terms""".split()
 _FILE = "libkernels.so"
 
 _REINSTALL = "Install gradkit again, with pip's options --force-reinstall and --no-cache-dir"

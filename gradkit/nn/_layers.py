@@ -1,6 +1,7 @@
 """Affine, embedding and dropout layers."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,9 +9,10 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from gradkit._core import PyTree, cast_like
+from gradkit._core import PyTree, Value, cast_like
 from gradkit.nn._checks import check_indices, check_sizes, check_width, past_the_end
 from gradkit.rules import op
+from gradkit.sparse import Tensor, sampled_matmul
 
 Params = dict[str, Array]
 
@@ -30,7 +32,7 @@ def add_bias(x: Array, b: Array) -> Array:
 
 @op(name="nn.affine")
 def affine(params: Params, x: Array) -> Array:
-    """x @ w + b, for x of shape (..., n_in).
+    """x @ w + b, for x of shape (..., n_in). The weight w, or x, may be a sparse matrix.
 
     Example:
         >>> params = gk.nn.affine_init(jax.random.key(0), 3, 2)
@@ -45,21 +47,47 @@ def affine(params: Params, x: Array) -> Array:
     check_width("affine", "x", x, w)
     if b.shape != w.shape[1:]:
         raise ValueError(f"affine: b has shape {b.shape}, but w of {w.shape} needs {w.shape[1:]}.")
-    return add_bias(x @ w, b)
+    return add_bias(_product(x, w), b)
+
+
+def _product(x: Value, w: Value) -> Array:
+    return (x.todense() if isinstance(x, Tensor) and isinstance(w, Tensor) else x) @ w
 
 
 @affine.def_bprop
 def _affine_bprop(params: Params, x: Array, out: Array, dout: Array) -> tuple[Params, Array]:
     rows = tuple(range(x.ndim - 1))
-    grads = {"w": jnp.tensordot(x, dout, (rows, rows)), "b": dout.sum(rows)}
-    d_params = jax.tree.map_with_path(lambda path, p: cast_like(grads[path[0].key], p), params)
-    return d_params, cast_like(jnp.tensordot(dout, params["w"], (-1, 1)), x)
+    w, inputs, douts = params["w"], _as_matrix(x), _as_matrix(dout)
+    grads = {"w": _gradient(w, inputs.T, douts), "b": cast_like(dout.sum(rows), params["b"])}
+    d_params = jax.tree.map_with_path(
+        lambda path, _: grads[path[0].key], params, is_leaf=lambda p: isinstance(p, Tensor)
+    )
+    return d_params, _gradient(x, douts, w.T)
+
+
+def _as_matrix(x: Value) -> Value:
+    return x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def _gradient(operand: Value, left: Value, right: Value) -> Value:
+    """`left @ right` as the cotangent of a dense or sparse operand."""
+    if not isinstance(operand, Tensor):
+        return cast_like(_product(left, right), operand).reshape(operand.shape)
+    left, right = (x.todense() if isinstance(x, Tensor) else x for x in (left, right))
+    values = sampled_matmul(_as_matrix(operand), left, right).values
+    return operand.with_values(cast_like(values, operand.values))
 
 
 @affine.def_jvp
 def _affine_jvp(inputs: PyTree, tangents: PyTree, out: Array) -> Array:
     (params, x), (d_params, dx) = inputs, tangents
-    return add_bias(dx @ params["w"] + x @ d_params["w"], d_params["b"])
+    w, dw, dx = params["w"], _tangent(params["w"], d_params["w"]), _tangent(x, dx)
+    return add_bias(_product(dx, w) + _product(x, dw), d_params["b"])
+
+
+def _tangent(operand: Value, tangent: Value) -> Value:
+    """A tangent that can be multiplied. That of a `DynamicTensor` comes without its indices."""
+    return operand.with_values(tangent.values) if isinstance(operand, Tensor) else tangent
 
 
 def embedding_init(key: Array, n_ids: int, n_out: int, *, dtype: DTypeLike = float) -> Array:
@@ -80,11 +108,14 @@ def embedding(table: Array, ids: ArrayLike) -> Array:
     return table.at[past_the_end(ids, len(table))].get(mode="fill")
 
 
-def dropout(key: Array, x: ArrayLike, rate: ArrayLike) -> Array:
+def dropout(key: Array, x: ArrayLike | Tensor, rate: ArrayLike) -> Any:
     """Zeroes each entry with probability `rate`, and divides the others by 1 - rate.
 
-    Pass a rate of 0 to evaluate. A traced rate outside [0, 1] gives NaN.
+    Pass a rate of 0 to evaluate. A traced rate outside [0, 1] gives NaN. A sparse tensor keeps its
+    pattern, and each of its stored entries is dropped on its own.
     """
+    if isinstance(x, Tensor):
+        return x.with_values(dropout(key, x.values, rate))
     x = jnp.asarray(x)
     if not isinstance(rate, jax.core.Tracer):
         known = np.asarray(rate)

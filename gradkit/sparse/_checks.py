@@ -46,6 +46,19 @@ def check_size(size: int, subject: str) -> None:
         raise ValueError(f"{subject} {size}, which is too large: int32 indices reach {MAX_SIZE}.")
 
 
+def static_integer(value: Any, name: str, least: int | None = None) -> int:
+    """`value` as a Python integer. `name` is the subject of an error message."""
+    if is_traced(value):
+        raise TypeError(f"{name} must be known when tracing. Make it static in the jit.")
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, but is {value!r}.") from None
+    if least is not None and number < least:
+        raise ValueError(f"{name} must be at least {least}, but is {number}.")
+    return number
+
+
 def integers(value: Value, name: str) -> Any:
     """`value` as an integer array. A concrete one stays in NumPy, so that int64 is not narrowed."""
     try:

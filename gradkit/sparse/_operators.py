@@ -13,12 +13,19 @@ from jax import Array
 from gradkit.sparse._io import to_bcoo, to_csr, to_scipy
 from gradkit.sparse._matmul import dense_times_sparse, sparse_times_dense, sparse_times_sparse
 from gradkit.sparse._ops import (
+    absolute,
+    astype,
     coalesce,
+    diagonal,
     divide_by_dense,
+    extreme,
+    getitem,
+    mean,
     plus_dense,
     plus_sparse,
+    power,
     reorder,
-    sliced,
+    reshape,
     sum_over_axes,
     times_dense,
     times_sparse,
@@ -49,13 +56,20 @@ def _matmul(matrix: Tensor, other: Any) -> Tensor | Array:
 
 
 Tensor._operators = SimpleNamespace(
+    absolute=absolute,
     add=_add,
+    astype=astype,
     coalesce=coalesce,
+    diagonal=diagonal,
     divide=divide_by_dense,
-    getitem=sliced,
+    extreme=extreme,
+    getitem=getitem,
     matmul=_matmul,
+    mean=mean,
     multiply=_multiply,
+    power=power,
     reorder=reorder,
+    reshape=reshape,
     rmatmul=dense_times_sparse,
     sum=sum_over_axes,
     to_bcoo=to_bcoo,

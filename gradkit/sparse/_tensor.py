@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.tree_util import GetAttrKey
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from gradkit._core import PyTree, Value
 from gradkit.sparse._base import SparseArray
@@ -105,6 +105,48 @@ class Tensor(SparseArray):
         """
         return self._operators.sum(self, axis, keepdims)
 
+    def mean(self, axis: int | Sequence[int] | None = None, *, keepdims: bool = False) -> Array:
+        """The dense mean over some axes, which counts the zeros that are not stored.
+
+        The arguments are those of `sum`.
+        """
+        return self._operators.mean(self, axis, keepdims)
+
+    def max(self, axis: int | Sequence[int] | None = None, *, keepdims: bool = False) -> Array:
+        """The dense maximum over some axes, which counts the zeros that are not stored.
+
+        The arguments are those of `sum`. Stored elements that tie share the gradient equally.
+        """
+        return self._operators.extreme(self, axis, keepdims, "max")
+
+    def min(self, axis: int | Sequence[int] | None = None, *, keepdims: bool = False) -> Array:
+        """The dense minimum over some axes, which counts the zeros that are not stored.
+
+        The arguments are those of `sum`. Stored elements that tie share the gradient equally.
+        """
+        return self._operators.extreme(self, axis, keepdims, "min")
+
+    def diagonal(self, k: int = 0) -> Array:
+        """The elements `A[i, i + k]` of a matrix, as a dense vector."""
+        return self._operators.diagonal(self, k)
+
+    def reshape(self, *shape: Any, order: str = "C") -> Self:
+        """Gives the tensor another shape with as many elements. The values keep their order.
+
+        Args:
+            shape: The sizes, one by one or as a sequence. One of them may be -1.
+            order: "C" to number the elements row by row, or "F" to do so column by column.
+        """
+        return self._operators.reshape(self, shape, order)
+
+    def astype(self, dtype: DTypeLike) -> Self:
+        """Casts the values. Repeats are merged first if the cast would change how they add."""
+        return self._operators.astype(self, dtype)
+
+    def conj(self) -> Self:
+        """The tensor with the complex conjugates of its values."""
+        return checked_tensor(self, "A.conj").with_values(self._values.conj())
+
     def with_values(self, values: ArrayLike) -> Self:
         """Returns a tensor with the same positions and these `values`, of shape (nnz,)."""
         other = copy.copy(self)
@@ -114,6 +156,10 @@ class Tensor(SparseArray):
     def todense(self) -> Array:
         """Converts the tensor to a dense array. Entries at the same position add."""
         return self._operators.todense(self)
+
+    def toarray(self) -> Array:
+        """SciPy's name for `todense`."""
+        return self.todense()
 
     def to_csr(self) -> tuple[Value, Value, Array]:
         """Converts a matrix to compressed sparse row (CSR) format.
@@ -135,10 +181,10 @@ class Tensor(SparseArray):
         return self._operators.to_bcoo(self)
 
     def __getitem__(self, key: Any) -> Any:
-        """Indexes the tensor as NumPy would, with an index that is not traced.
+        """Indexes the tensor as NumPy would.
 
-        The result is sparse, unless an integer for every axis makes it a scalar. One axis of a
-        `SparseTensor` may take an array of integers or booleans.
+        Slices, and for a `SparseTensor` an array on one axis, give a sparse result, and cannot be
+        traced. An integer or a vector for every axis picks single elements, as a dense array.
         """
         return self._operators.getitem(self, key)
 
@@ -146,6 +192,14 @@ class Tensor(SparseArray):
         """The tensor with its values negated."""
         checked_tensor(self, "-A")
         return self.with_values(-self._values)
+
+    def __abs__(self) -> Self:
+        """The absolute value of each element. Repeats are merged first."""
+        return self._operators.absolute(self)
+
+    def __pow__(self, p: ArrayLike) -> Self:
+        """Raises each stored element to the scalar power `p`. Repeats are merged first."""
+        return self._operators.power(self, p)
 
     def __add__(self, other: Any) -> Any:
         """`A + B` for a tensor of the same shape is sparse. `A + x` for an array is dense."""
@@ -311,7 +365,7 @@ def _on_device(array: Value) -> Array:
     return array if isinstance(array, Array) else jax.device_put(array)
 
 
-def checked_tensor(tensor: Any, caller: str, ndim: int | None = None) -> Tensor:
+def checked_tensor(tensor: Any, caller: str, ndim: int | None = None) -> Any:
     """Returns `tensor` if it is a single tensor of rank `ndim`. Errors name the `caller`."""
     if not isinstance(tensor, Tensor):
         raise TypeError(

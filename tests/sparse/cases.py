@@ -1,5 +1,7 @@
 """Random sparse matrices, and dense arithmetic to compare with."""
 
+from contextlib import contextmanager
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -34,3 +36,28 @@ def densified(tree):
         return hasattr(node, "todense")
 
     return jax.tree.map(lambda x: x.todense() if is_sparse(x) else x, tree, is_leaf=is_sparse)
+
+
+def padded(indices, values, shape):
+    """A `DynamicTensor` with padding and a negative index, whose NaN values must reach nothing."""
+    bad = np.array([shape, (-1,) * len(shape)], np.int32)
+    fill = np.nan if jnp.issubdtype(values.dtype, jnp.inexact) else 1
+    leaves = jnp.concatenate([indices, bad]), jnp.pad(values, (0, 2), constant_values=fill)
+    return sparse.DynamicTensor.tree_unflatten(tuple(shape), leaves)
+
+
+HOSTILE_KINDS = {"static": sparse.SparseTensor, "dynamic": padded}
+
+
+@contextmanager
+def compilations():
+    """A list that gets an item for each program that XLA compiles."""
+    events, active = [], [True]
+
+    def listen(event, *_, **__):
+        if active and event.endswith("backend_compile_duration"):
+            events.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield events
+    active.clear()

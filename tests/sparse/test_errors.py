@@ -92,7 +92,7 @@ MISUSES = {
     "Index -3 is out of range for axis 0": lambda a: a[-3],
     "too many parts": lambda a: a[0, 0, 0],
     "new axis": lambda a: a[None],
-    r"A\[rows\]\[:, columns\]": lambda a: a[[0], [1]],
+    r"A\[rows\]\[:, columns\]": lambda a: a[[0, 1], [1, 0, 1]],
     r"2 booleans, but got bool of shape \(3,\)": lambda a: a[np.ones(3, bool)],
     "but got float64": lambda a: a[0.5],
     "axis 0 is traced": lambda a: jax.jit(lambda i: a[i:])(0),
@@ -100,7 +100,7 @@ MISUSES = {
     r"indices\[1\] is 2.*2 rows": lambda a: sparse.segment_reduce(jnp.ones(2), [0, 2], [0, 0]),
     r"segment_ids\[0\] is -1": lambda a: sparse.segment_reduce(jnp.ones(2), [0], [-1]),
     r"\(2,\), \(1,\) and \(2,\)": lambda a: sparse.segment_reduce(jnp.ones(2), [0], [0, 0]),
-    "mode must be": lambda a: sparse.segment_reduce(jnp.ones(2), [0], [0], mode="max"),
+    "mode must be": lambda a: sparse.segment_reduce(jnp.ones(2), [0], [0], mode="median"),
     "Pass num_segments": lambda a: jax.jit(sparse.segment_reduce)(jnp.ones(2), [0], [0]),
 }
 

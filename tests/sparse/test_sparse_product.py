@@ -3,6 +3,7 @@
 import gc
 import tracemalloc
 import weakref
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -80,3 +81,44 @@ def test_dtypes():
     assert_close((a @ a.T).values, jnp.array([1000], jnp.bfloat16))
     edges = np.eye(4, k=1, dtype=bool)
     assert_close((sparse.from_dense(edges) @ sparse.from_dense(edges)).todense(), edges @ edges)
+
+
+def filled(rng, blocks, size):
+    """The shuffled indices, with repeats, of blocks on a diagonal that are about half full."""
+    corners = size * rng.integers(blocks, size=(blocks * size * size * 2 // 3, 1))
+    return corners + rng.integers(size, size=(len(corners), 2))
+
+
+@pytest.mark.parametrize("blocks", [1, 20], ids=["as dense", "in blocks"])
+def test_filled_matrices_against_dense_arithmetic(monkeypatch, blocks):
+    monkeypatch.setattr(_spgemm, "_SHORT_LIST", 0)
+    rng, shape = np.random.default_rng(0), (35 * blocks,) * 2
+    first, second = filled(rng, blocks, 35), filled(rng, blocks, 35)
+    a, b = (sparse.SparseTensor(own, normal(rng, len(own)), shape) for own in (first, second))
+    assert isinstance(_spgemm._plan(a, b), _spgemm.FilledProduct)
+
+    def derived(convert, *args):
+        def loss(a, b):
+            return score(densified(convert(a) @ convert(b)))
+
+        return jax.jvp(jax.value_and_grad(loss, (0, 1)), args, args)
+
+    got, want = (jax.jit(partial(derived, f))(a, b) for f in (lambda a: a, densified))
+    assert_close(got, want, 1e-3)
+    # An infinity reaches only the entries that it is multiplied into.
+    both = jax.tree.map(lambda v: jnp.stack([v, v.at[0].set(np.inf)]), abs(a))
+    got = jax.jit(jax.vmap(lambda a: (a @ abs(b)).values))(both)[1]
+    want = jax.tree.map(lambda v: v[1], both).to_scipy() @ abs(b).to_scipy()
+    np.testing.assert_allclose(got, want.sorted_indices().data, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("blocks", "size"), [(1, 400), (20, 100)])
+def test_memory_follows_the_entries_of_filled_matrices(blocks, size):
+    indices = filled(np.random.default_rng(0), blocks, size)
+    a = sparse.SparseTensor(indices, np.ones(len(indices)), (blocks * size,) * 2)
+    tracemalloc.start()
+    entries = 2 * a.nnz + jax.eval_shape(lambda a: a @ a, a).nnz
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 100 * entries
+    assert temp_bytes(jax.grad(lambda a: ((a @ a).values ** 2).sum()), a) < 50 * entries

@@ -102,7 +102,11 @@ def _rules(parts: Parts) -> dict[str, Any]:
 
 
 _tangent_p = define(
-    "gradkit_product_tangent", impl=_tangent, abstract_eval=_tangent_shapes, **_rules(_tangent)
+    "gradkit_product_tangent",
+    impl=_tangent,
+    plain=_tangent,
+    abstract_eval=_tangent_shapes,
+    **_rules(_tangent),
 )
 _pullback_p = kernel_primitive(
     "gradkit_product_pullback",

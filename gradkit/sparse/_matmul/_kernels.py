@@ -6,7 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
+from gradkit import _native
 from gradkit._core import Aval
+from gradkit._jaxpr import Lowering
 
 # The number of multiplications that makes waking a thread worthwhile. Reading an entry costs as
 # much as 16 of them.
@@ -16,10 +18,12 @@ _MAX_CHUNKS = 256
 _UNSORTED_WIDTH = 32
 
 
-def kernels_accept(avals: Sequence[Aval]) -> bool:
-    """Whether the kernels can take these operands: three index arrays, then the dense ones."""
-    sized = all(aval.size for aval in (avals[0], *avals[3:]))
-    return sized and avals[-1].dtype in (jnp.float32, jnp.float64)
+def kernels_accept(lowering: Lowering, *avals: Aval) -> bool:
+    """Whether the kernels can run here, on these operands. The last one is dense."""
+    # An exported program must run where gradkit is not installed.
+    local = lowering.on_cpu and not lowering.for_export
+    fits = all(aval.size for aval in avals) and avals[-1].dtype in (jnp.float32, jnp.float64)
+    return local and fits and _native.is_available()
 
 
 def native_spmm_sddmm(
@@ -49,7 +53,7 @@ def native_spmm_sddmm(
     chunks = max(1, min(nnz * (width + 16) // _CHUNK_WORK, _MAX_CHUNKS // batch, nnz // 16))
     if not is_sorted and values is not None:
         if width > _UNSORTED_WIDTH and chunks > 1:
-            (row, column, value_index), is_sorted = _sorted(row, column, rows), True
+            (row, column, value_index), is_sorted = sorted_by_row(row, column, rows), True
         else:
             chunks = 1
     shapes = [
@@ -63,7 +67,8 @@ def native_spmm_sddmm(
     return out, dots
 
 
-def _sorted(row: Array, column: Array, rows: int) -> Sequence[Array]:
+def sorted_by_row(row: Array, column: Array, rows: int) -> Sequence[Array]:
+    """The `row`, `column` and `value_index` of the entries in order, with invalid rows last."""
     row, column = jnp.broadcast_arrays(row, column)
     shapes = [row.shape] * 3 + [(len(row), rows + 2)]
     call = jax.ffi.ffi_call(

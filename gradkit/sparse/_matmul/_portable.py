@@ -5,7 +5,7 @@ gather with what reads it. Elsewhere the entries are taken in chunks. On an acce
 with a static pattern runs on the slabs of `_slabs`, and any other adds with a scatter.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from gradkit._core import PyTree, Value
+from gradkit.sparse._checks import Shape
 from gradkit.sparse._matmul._slabs import slab_spmm, slabs_of, take
+from gradkit.sparse._ops import masked, segment_sum
+from gradkit.sparse._ops import take as take_or_zero
 from gradkit.sparse._pattern import Pattern
 
 # Elements in a chunk's temporaries: what fits a CPU's cache, and what fills an accelerator.
@@ -40,18 +44,9 @@ def portable_spmm_sddmm(
     if not (dots.size and out.size and x.size):
         return out, dots
     on_cpu, fuses = "cpu" in platforms, {"cuda", "rocm"}.issuperset(platforms)
-    budget = _CPU_CHUNK if on_cpu else _ACCELERATOR_CHUNK
-    # Under `jax.export` the sizes may be symbolic, and then a fixed guess has to do.
-    per_entry = batch * (width + 4) if isinstance(batch * width, int) else 256
-    most = max(budget // per_entry, 1)
-    count = 1 if fuses else -(-nnz // most)
-    size = -(-nnz // count)
+    most, count, size = chunks_for(platforms, nnz, batch * (width + 4))
     # The barrier keeps XLA from folding arithmetic on a constant pattern, which is slow.
     args = [*lax.optimization_barrier((row, column, value_index)), values, left, x]
-    axes = [0 if arg is not None and arg.shape[0] != 1 else None for arg in args]
-    args = [
-        a[0] if a is not None and axis is None else a for a, axis in zip(args, axes, strict=True)
-    ]
 
     def one_matrix(out: Array, dots: Array, *args: Any) -> Any:
         by_slabs = None
@@ -67,9 +62,40 @@ def portable_spmm_sddmm(
         out, dots = chunk(0, state) if count == 1 else lax.fori_loop(0, count, chunk, state)
         return out if scatters else by_slabs, dots
 
-    if batch == 1:
-        return jax.tree.map(lambda y: y[None], one_matrix(out[0], dots[0], *args))
-    return jax.vmap(one_matrix, (0, 0, *axes))(out, dots, *args)
+    return over_batch(one_matrix, out, dots, *args)
+
+
+def plain_spmm_sddmm(shape: Shape, *args: Any) -> tuple[Array | None, Array | None]:
+    """The same for one matrix, in the fewest operations, so that a reader can follow them."""
+    row, column, value_index, values, left, x = args
+    valid = (row >= 0) & (row < shape[0]) & (column >= 0) & (column < shape[1])
+    gathered, out, dots = masked(valid, take_or_zero(x, column)), None, None
+    if values is not None:
+        weights = masked(valid, take_or_zero(values, value_index) if value_index.size else values)
+        out = segment_sum(weights[:, None] * gathered, row, shape[:1])
+    if left is not None:
+        dots = (masked(valid, take_or_zero(left, row)) * gathered).sum(1, dtype=x.dtype)
+        dots = segment_sum(dots, value_index, dots.shape) if value_index.size else dots
+    return out, dots
+
+
+def chunks_for(platforms: Sequence[str], nnz: int, per_entry: int) -> tuple[int, int, int]:
+    """How many entries fit in a chunk, and then the number and the size of the chunks."""
+    budget = _CPU_CHUNK if "cpu" in platforms else _ACCELERATOR_CHUNK
+    # Under `jax.export` the sizes may be symbolic, and then a fixed guess has to do.
+    most = max(budget // (per_entry if isinstance(per_entry, int) else 256), 1)
+    count = 1 if {"cuda", "rocm"}.issuperset(platforms) else -(-nnz // most)
+    return most, count, -(-nnz // count)
+
+
+def over_batch(fn: Callable[..., PyTree], *args: Value) -> PyTree:
+    """Maps `fn` over the first axis of the operands, which some may share or leave out as None."""
+    axes = [0 if arg is not None and arg.shape[0] != 1 else None for arg in args]
+    pairs = zip(args, axes, strict=True)
+    parts = [arg[0] if arg is not None and axis is None else arg for arg, axis in pairs]
+    if 0 in axes:
+        return jax.vmap(fn, axes)(*parts)
+    return jax.tree.map(lambda y: y[None], fn(*parts))
 
 
 def _chunk(size: int, is_sorted: bool, on_cpu: bool, *args: Any) -> tuple[Any, Any]:

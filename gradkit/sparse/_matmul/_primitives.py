@@ -19,7 +19,6 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import Primitive
 
-from gradkit import _native
 from gradkit._core import Aval, Leaves, PyTree, Value, unsharded
 from gradkit._jaxpr import (
     Dims,
@@ -35,7 +34,7 @@ from gradkit._jaxpr import (
 )
 from gradkit.sparse._checks import Shape
 from gradkit.sparse._matmul._kernels import kernels_accept, native_spmm_sddmm
-from gradkit.sparse._matmul._portable import portable_spmm_sddmm
+from gradkit.sparse._matmul._portable import over_batch, plain_spmm_sddmm, portable_spmm_sddmm
 from gradkit.sparse._pattern import Pattern
 
 
@@ -99,15 +98,21 @@ def sddmm(entries: Entries, left: Array, x: Array) -> Array:
     return entries.bind(_sddmm_p, left, x)
 
 
-def _batch_size(args: Leaves) -> int:
+def batch_size(args: Leaves) -> int:
     """The size of the first axis of the result of these operands."""
     return next((arg.shape[0] for arg in args if arg.shape[0] != 1), 1)
 
 
-def _summed_like(cotangent: Array, operand: Value) -> Array:
+def summed_like(cotangent: Array, operand: Value) -> Array:
     """Sums over the batch for an operand that the batch shares."""
     is_shared = len(cotangent) != type_of(operand).shape[0]
     return cotangent.sum(0, keepdims=True) if is_shared else cotangent
+
+
+def result_type(operand: Aval, shape: Shape) -> Aval:
+    """The type of an unsharded result that is like `operand` but for its shape."""
+    whole = operand.sharding.update(spec=jax.sharding.PartitionSpec())
+    return operand.update(shape=shape, sharding=whole, weak_type=False)
 
 
 def kernel_primitive(
@@ -123,22 +128,19 @@ def kernel_primitive(
     """
 
     def shapes(*avals: Aval, shape: Shape, **_: object) -> Aval:
-        batch, x = _batch_size(avals), avals[-1]
-        whole = x.sharding.update(spec=jax.sharding.PartitionSpec())
+        batch, x = batch_size(avals), avals[-1]
         out, dots = (batch, shape[0], x.shape[2]), (batch, avals[0].shape[1])
-        return pick(*(x.update(shape=s, sharding=whole, weak_type=False) for s in (out, dots)))
+        return pick(result_type(x, out), result_type(x, dots))
 
     def lower(
         lowering: Lowering, *args: Array, shape: Shape, is_sorted: bool, pattern: Pattern | None
     ) -> Value:
-        # An exported program must run where gradkit is not installed.
-        local = lowering.on_cpu and not lowering.for_export
         kernel: Callable[..., Leaves] = partial(
             portable_spmm_sddmm, platforms=lowering.platforms, pattern=pattern
         )
-        if local and kernels_accept(lowering.avals) and _native.is_available():
+        if kernels_accept(lowering, lowering.avals[0], *lowering.avals[3:]):
             kernel = native_spmm_sddmm
-        batch = _batch_size(args)
+        batch = batch_size(args)
         return pick(*kernel(*args[:3], *operands(*args[3:]), batch, shape[0], is_sorted))
 
     def run_eagerly(*args: Value, pattern: Pattern | None, **params: object) -> Value:
@@ -150,7 +152,13 @@ def kernel_primitive(
             own = partial(primitive.bind, pattern=pattern, **params)
             return pattern.derived(name, lambda: jax.jit(own))(*args)
 
-    primitive = define(name, impl=run_eagerly, abstract_eval=shapes, lower=lower, **rules)
+    def plain(*args: Array, shape: Shape, **_: object) -> Value:
+        kernel = partial(plain_spmm_sddmm, shape)
+        return pick(*over_batch(kernel, *args[:3], *operands(*args[3:])))
+
+    primitive = define(
+        name, impl=run_eagerly, abstract_eval=shapes, lower=lower, plain=plain, **rules
+    )
     compiled = jax.jit(primitive.bind, static_argnames=("shape", "is_sorted", "pattern"))
     return primitive
 
@@ -169,9 +177,9 @@ def _transpose(is_spmm: bool, cotangent: Value, *args: Value, **params: Any) -> 
         return [None] * 5
     if is_linear_input(a):
         other = sddmm if is_spmm else spmm
-        return [None, None, None, _summed_like(other(entries, cotangent, x), a), None]
+        return [None, None, None, summed_like(other(entries, cotangent, x), a), None]
     values, dense = (a, cotangent) if is_spmm else (cotangent, a)
-    return [None] * 4 + [_summed_like(spmm(entries.transposed, values, dense), x)]
+    return [None] * 4 + [summed_like(spmm(entries.transposed, values, dense), x)]
 
 
 def _batch(
@@ -184,9 +192,17 @@ def _batch(
         x = jnp.moveaxis(args[4], cast(int, dims[4]), 2)
         out = primitive.bind(*args[:4], x.reshape(*x.shape[:2], size * x.shape[3]), **params)
         return out.reshape(*out.shape[:2], *x.shape[2:]), 2
+    return bind_batched(primitive, axis, args, dims, **params)
+
+
+def bind_batched(
+    primitive: Primitive, axis: MappedAxis, args: Leaves, dims: Dims, **params: Any
+) -> tuple[Any, Any]:
+    """The batching rule that merges the mapped axis into the first axis of every operand."""
+    size = axis.size
     args = [
         x[None] if dim is None else jnp.moveaxis(x, dim, 0)
-        for x, dim in zip(args, dims, strict=True)
+        for x, dim in zip(map(unsharded, args), dims, strict=True)
     ]
     inner = next((x.shape[1] for x in args if x.shape[1] != 1), 1)
 
@@ -196,7 +212,8 @@ def _batch(
         return jnp.broadcast_to(x, (size, inner, *x.shape[2:])).reshape(size * inner, *x.shape[2:])
 
     out = primitive.bind(*map(merged, args), **params)
-    return out.reshape(size, inner, *out.shape[1:]), 0
+    split = jax.tree.map(lambda y: y.reshape(size, inner, *y.shape[1:]), out)
+    return split, jax.tree.map(lambda _: 0, out)
 
 
 def _bilinear_rules(is_spmm: bool) -> dict[str, object]:

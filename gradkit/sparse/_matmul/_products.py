@@ -50,7 +50,7 @@ def _along(matrix: Tensor, x: Array, axis: int) -> Array:
 @op(name="sparse.matmul")
 def _matmul(matrix: Tensor, x: Array) -> Array:
     """A sparse matrix (m, n) times a dense one (n, k)."""
-    return spmm(_entries(matrix), matrix.values[None], x[None])[0]
+    return spmm(entries_of(matrix), matrix.values[None], x[None])[0]
 
 
 @_matmul.def_bprop
@@ -61,7 +61,7 @@ def _matmul_bprop(matrix: Tensor, x: Array, out: Array, dout: Array) -> PyTree:
 @_matmul.def_jvp
 def _matmul_jvp(inputs: PyTree, tangents: PyTree, out: Array) -> Array:
     (matrix, x), d_values, dx = inputs, tangents[0].values, tangents[1]
-    entries, values = _entries(matrix), matrix.values
+    entries, values = entries_of(matrix), matrix.values
     if dx is None:
         return spmm(entries, d_values[None], x[None])[0]
     if d_values is None:
@@ -107,7 +107,7 @@ def sampled_matmul(matrix: Tensor, x: ArrayLike, y: ArrayLike) -> PyTree:
 @op(name="sparse.sampled_matmul")
 def _sampled(matrix: Tensor, x: Array, y: Array) -> Array:
     """The entries of x (m, k) times y (k, n) at a sparse matrix's positions."""
-    return sddmm(_entries(matrix), x[None], y.T[None])[0]
+    return sddmm(entries_of(matrix), x[None], y.T[None])[0]
 
 
 @_sampled.def_bprop
@@ -120,11 +120,12 @@ def _sampled_bprop(matrix: Tensor, x: Array, y: Array, out: Array, dout: Array) 
 def _sampled_jvp(inputs: PyTree, tangents: PyTree, out: Array) -> PyTree:
     (matrix, x, y), (_, dx, dy) = inputs, tangents
     pairs = [(a, b) for a, b in ((dx, y), (x, dy)) if a is not None and b is not None]
-    terms = [sddmm(_entries(matrix), a[None], b.T[None])[0] for a, b in pairs]
+    terms = [sddmm(entries_of(matrix), a[None], b.T[None])[0] for a, b in pairs]
     return sum(terms[1:], terms[0]) if terms else None
 
 
-def _entries(matrix: Tensor) -> Entries:
+def entries_of(matrix: Tensor) -> Entries:
+    """The positions of a matrix's entries, as the primitives take them."""
     if matrix._pattern is not None:
         return Entries.of(matrix._pattern)
     rows, columns = narrowed(matrix.indices).T

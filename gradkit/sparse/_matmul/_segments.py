@@ -1,7 +1,6 @@
-"""`segment_reduce`: gather rows and sum them by segment, with no copy of the rows."""
+"""`segment_reduce`: gather rows and reduce them by segment, with no copy of the rows."""
 
 import math
-import operator
 from typing import Any, Literal
 
 import jax.numpy as jnp
@@ -10,7 +9,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from gradkit._core import PyTree, Value, unsharded
-from gradkit.sparse._checks import check_size, integers, is_traced, narrowed
+from gradkit.sparse._checks import check_size, integers, is_traced, narrowed, static_integer
+from gradkit.sparse._matmul._aggregate import aggregate
 from gradkit.sparse._matmul._primitives import Entries, spmm
 from gradkit.sparse._ops import (
     dense_operand,
@@ -18,12 +18,13 @@ from gradkit.sparse._ops import (
     segment_sum,
     summing_dtype,
     take,
+    tensor_at,
     unfoldable,
     unique_rows,
     wide,
 )
 
-_MODES = ("sum", "mean", "sqrtn")
+_MODES = ("sum", "mean", "sqrtn", "max", "min")
 
 
 def segment_reduce(
@@ -32,7 +33,7 @@ def segment_reduce(
     segment_ids: ArrayLike,
     num_segments: int | None = None,
     *,
-    mode: Literal["sum", "mean", "sqrtn"] = "sum",
+    mode: Literal["sum", "mean", "sqrtn", "max", "min"] = "sum",
 ) -> Array:
     """Sums rows of `x` by segment, as an embedding bag does, without building `x[indices]`.
 
@@ -47,7 +48,8 @@ def segment_reduce(
         num_segments: The number of segments. By default it is one more than the largest segment id,
             so it is required if `segment_ids` is traced.
         mode: "sum" gives the sums. "mean" divides each by its segment's size, and "sqrtn" by the
-            square root of that size.
+            square root of that size. "max" and "min" give the extremes in place of the sums, and
+            where rows tie, the first pair gets the whole gradient.
 
     Returns:
         A dense array (num_segments, ...).
@@ -68,8 +70,12 @@ def segment_reduce(
         )
     count = _count_segments(num_segments, segments)
     _check_pairs(ids, segments, len(x), count)
-    x = x.astype(jnp.result_type(x, 0 if mode == "sum" else 1.0))
     ids, segments = (narrowed(unsharded(jnp.asarray(each))) for each in (ids, segments))
+    if mode in ("max", "min"):
+        x, ids = _few_rows(x, ids)
+        pairs, ones = jnp.stack([segments, ids], 1), jnp.ones(len(ids), x.dtype)
+        return aggregate(tensor_at(pairs, ones, (count, len(x))), x, mode)
+    x = x.astype(jnp.result_type(x, 0 if mode == "sum" else 1.0))
     return _reduce(x, ids, segments, num_segments=count, mode=mode)
 
 
@@ -78,10 +84,7 @@ def _reduce(x: Array, indices: Array, segment_ids: Array, *, num_segments: int, 
     """The sum, mean or sqrt-n of gathered rows, by segment."""
     indices, segment_ids = unfoldable(indices), unfoldable(segment_ids)
     divisors = _divisors(x, indices, segment_ids, num_segments, mode)
-    if x.dtype != summing_dtype(x.dtype) and len(indices) < len(x):
-        # Widening the whole table would take time and memory in proportion to it.
-        rows, indices = unique_rows(indices, len(x))
-        x = take(x, rows)
+    x, indices = _few_rows(x, indices)
     sums = _sums(wide(x), indices, segment_ids, num_segments)
     return (sums if divisors is None else sums / divisors).astype(x.dtype)
 
@@ -93,6 +96,14 @@ def _reduce_bprop(
     divisors = _divisors(x, indices, segment_ids, **attributes)
     shares = wide(dout) if divisors is None else wide(dout) / divisors
     return _sums(shares, segment_ids, indices, len(x)).astype(x.dtype), None, None
+
+
+def _few_rows(x: Array, indices: Array) -> tuple[Array, Array]:
+    """Cuts a table that has to be widened down to the rows that are read, and renumbers those."""
+    if x.dtype == summing_dtype(x.dtype) or len(indices) >= len(x):
+        return x, indices
+    rows, indices = unique_rows(indices, len(x))
+    return take(x, rows), indices
 
 
 def _sums(x: Array, sources: Array, targets: Array, count: int) -> Array:
@@ -121,12 +132,7 @@ def _count_segments(num_segments: Any, segments: Value) -> int:
         )
     if num_segments is None:
         num_segments = int(segments.max(initial=0)) + 1 if len(segments) else 0
-    try:
-        count = operator.index(num_segments)
-    except TypeError:
-        raise TypeError(f"num_segments must be an integer, but is {num_segments!r}.") from None
-    if count < 0:
-        raise ValueError(f"num_segments must be at least 0, but is {count}.")
+    count = static_integer(num_segments, "num_segments", 0)
     check_size(count, "num_segments is")
     return count
 

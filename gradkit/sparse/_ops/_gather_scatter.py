@@ -29,6 +29,13 @@ def wide(x: Value) -> Array:
     return jnp.asarray(x).astype(summing_dtype(x.dtype))
 
 
+def lowest(dtype: DType, largest: bool = True) -> Value:
+    """The identity of a maximum in a real dtype, or without `largest` that of a minimum."""
+    if jnp.issubdtype(dtype, jnp.floating):
+        return -np.inf if largest else np.inf
+    return np.array(jnp.iinfo(dtype).min if largest else jnp.iinfo(dtype).max, dtype)
+
+
 def masked(keep: Value, values: Array) -> Array:
     """`values` (n, ...), with zeros where `keep` (n,) is False."""
     return jnp.where(jnp.expand_dims(keep, range(1, values.ndim)), values, jnp.zeros_like(values))

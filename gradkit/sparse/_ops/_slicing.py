@@ -34,6 +34,11 @@ def sliced(tensor: Tensor, key: Any) -> Any:
     return tensor_at(positions, values, shape) if kept else wide(values).sum().astype(values.dtype)
 
 
+def picked(tensor: Tensor, sources: Value) -> Array:
+    """The values of the entries `sources`, with zeros for numbers that are out of range."""
+    return _slice(tensor, sources)
+
+
 @linear_op("sparse.slice")
 def _slice(tensor: Tensor, sources: Array) -> Array:
     """The values in a part of a sparse tensor."""
@@ -65,7 +70,7 @@ def _traced_entries(
     if any(isinstance(choice, np.ndarray) for choice in choices):
         raise TypeError(
             "A DynamicTensor takes integers and slices as an index. With an array, the number of "
-            "entries would depend on the data. Use a SparseTensor."
+            "entries would depend on the data. Use sparse.subgraph, or a SparseTensor."
         )
     columns, inside = _renumbered(list(coordinates(tensor).T), choices, is_valid(tensor))
     new_indices = (
@@ -101,7 +106,8 @@ def _choices(key: tuple[Any, ...], shape: Shape) -> list[Choice]:
     choices = [_choice(item, axis, shape) for axis, item in enumerate(items)]
     if sum(isinstance(choice, np.ndarray) for choice in choices) > 1:
         raise IndexError(
-            "A sparse tensor takes one array in an index. For a submatrix, use A[rows][:, columns]."
+            "A sparse tensor takes one array in an index, or one for every axis. For a submatrix, "
+            "use A[rows][:, columns]."
         )
     return choices
 
@@ -111,7 +117,8 @@ def _choice(item: Any, axis: int, shape: Shape) -> Choice:
     if is_traced([item.start, item.stop, item.step] if isinstance(item, slice) else item):
         raise TypeError(
             "An index into a sparse tensor must be known when tracing, since it decides the "
-            f"result's pattern, but the one on axis {axis} is traced."
+            f"result's pattern, but the one on axis {axis} is traced. For traced rows and columns "
+            "of a matrix, use sparse.subgraph."
         )
     if isinstance(item, slice):
         return range(size)[item]

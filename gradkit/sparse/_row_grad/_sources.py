@@ -12,7 +12,7 @@ from jax.extend.core import JaxprEqn
 from gradkit._core import Leaves, Value, unsharded
 from gradkit._jaxpr import aval_of, kinds
 from gradkit.sparse._checks import narrowed
-from gradkit.sparse._matmul import Entries, spmm, unpack
+from gradkit.sparse._matmul import FEATURES, Entries, spmm, unpack
 from gradkit.sparse._ops import unique_rows, wide
 from gradkit.sparse._pattern import pattern_of
 from gradkit.sparse._row_grad._terms import DENSE, ZERO, Part, Terms
@@ -143,9 +143,20 @@ def _multiplied(eqn: JaxprEqn, args: Leaves, _: list[Terms]) -> Part | None:
     return Part(rows, kept, spmm(short, values, x)[0])
 
 
+def _won(eqn: JaxprEqn, args: Leaves, _: list[Terms]) -> Part | None:
+    """The gradient of a maximum over a table's rows: the same, less the rows that are not read."""
+    rows = eqn.params["columns"]
+    if eqn.params["missing"] != FEATURES or any(len(arg) != 1 for arg in args):
+        return None
+    kept, places = unique_rows(args[0][0], rows)
+    short = eqn.primitive.bind(places[None], *args[1:], missing=FEATURES, columns=len(kept))
+    return Part(rows, kept, short[0])
+
+
 _SOURCES = {
     kinds.SCATTER_ADD: _scattered,
     kinds.DYNAMIC_UPDATE_SLICE: _placed,
     kinds.PAD: _padded,
+    kinds.WINNING_TERMS: _won,
     kinds.SPMM | kinds.SPMM_PULLBACK: _multiplied,
 }
