@@ -30,7 +30,12 @@ nav:
       - parallel.md
   - Sparse:
       - sparse.md
+      - sparse-reference.md
+      - sparse-solve.md
+      - sparse-graphs.md
+      - sparse-pruning.md
       - embeddings.md
+      - sparse-libraries.md
       - sparse-files.md
       - sparse-ops.md
   - Outside JAX:

@@ -178,6 +178,12 @@ def mistakes():
         "found no lax.scan": lambda: gk.replace_scans(jnp.sin, truncate=2)(1.0),
         "requires ndarray or scalar arguments": lambda: jnp.tanh(fixed),
         "grad requires real- or complex-valued inputs": lambda: grad(lambda A: A.sum())(dynamic),
+        "float0": lambda: jax.jit(adam.update)(
+            grad(lambda A: A.sum(), allow_int=True)(dynamic), adam.init(dynamic)
+        ),
+        "singular to working precision": lambda: sparse.solve(
+            sparse.from_dense([[0.1, 0.3], [0.7, 2.1]]), np.ones(2)
+        ),
         "A @ B needs both patterns": lambda: fixed @ dynamic,
         "but the array is traced": lambda: jax.jit(sparse.from_dense)(table),
         "also read as a whole": lambda: row_grad(lambda t: (t[ids] @ t.T).sum()),
