@@ -34,12 +34,23 @@ def log_loss(probs: Array, labels: Array) -> Array:
         probs: (..., n_classes).
         labels: (...) integers. One out of range is an error if known, and gives NaN if traced.
     """
+    return _minus_log(probs, labels)
+
+
+@log_loss.def_forward
+def _log_loss_forward(probs: Array, labels: Array) -> tuple[Array, Array]:
+    return _minus_log(probs, labels), _pick(probs, labels, otherwise=1)
+
+
+def _minus_log(probs: Array, labels: Array) -> Array:
     return _at_label(lambda p: -jnp.log(p), probs, labels)
 
 
 @log_loss.def_bprop
-def _log_loss_bprop(probs: Array, labels: Array, out: Array, dout: Array) -> tuple[Array, None]:
-    picked = _pick(probs, labels, otherwise=1)
+def _log_loss_bprop(
+    probs: Array, labels: Array, out: Array, dout: Array, *, saved: Array | None = None
+) -> tuple[Array, None]:
+    picked = _pick(probs, labels, otherwise=1) if saved is None else saved
     slope = -dout / jnp.where(_is_singular(picked) & (dout == 0), jnp.inf, picked)
     zeros = _nan_if_used(jnp.zeros_like(dout), labels, probs, dout)
     return jnp.where(_one_hot(labels, probs), slope[..., None], zeros[..., None]), None

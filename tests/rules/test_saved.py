@@ -16,16 +16,19 @@ def plain(x, gain=1.0):
 
 def saving(with_jvp=False, gain=1.0, calls=None):
     """`plain`, of which JAX can differentiate one saved value, and only the rules the other."""
-    calls = [] if calls is None else calls
+
+    def note(name):
+        if calls is not None:
+            jax.debug.callback(lambda: calls.append(name))
 
     @gk.op
     def wave(x):
-        calls.append("function")
+        note("function")
         return plain(lax.stop_gradient(x), gain)
 
     @wave.def_forward
     def _(x):
-        calls.append("forward")
+        note("forward")
         out = plain(lax.stop_gradient(x), gain)
         return out, {"slope": gain * jnp.cos(x), "twice": 2 * out, "label": "not an array"}
 
@@ -73,7 +76,9 @@ def test_to_third_order_without_jit(with_jvp):
 def test_the_forward_runs_only_for_a_derivative_and_in_place_of_the_function():
     wave = saving(calls=(calls := []))
     wave(0.3)
+    jax.effects_barrier()
     jax.grad(wave)(0.3)
+    jax.effects_barrier()
     assert calls == ["function", "forward"]
 
 
@@ -194,6 +199,16 @@ def test_relu_in_a_scan_stores_no_more_than_that_of_jax(scan):
 
     assert memory(gk.nn.relu) <= memory(jax.nn.relu)
     assert stored_bytes(gk.nn.relu, X) == stored_bytes(lambda x: gk.analog.clamp(x), X) == X.size
+
+
+def test_log_loss_in_a_scan_does_not_store_every_probability():
+    def loss(probs):
+        def step(probs, label):
+            return jnp.roll(probs, 1), gk.nn.log_loss(probs, label)
+
+        return lax.scan(step, probs, jnp.arange(100))[1].sum()
+
+    assert temp_bytes(jax.grad(loss), jnp.ones(1000)) < 100 * 1000
 
 
 @pytest.mark.parametrize("name", ["nn.relu", "analog.clamp"])
