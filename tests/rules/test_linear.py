@@ -156,6 +156,7 @@ def test_the_error_names_the_keyword(with_jvp):
             jax.eval_shape(fn, X)
 
 
+@pytest.mark.long
 def test_a_bprop_that_reads_its_input_is_not_taken_for_a_transpose():
     square = gk.op(lambda x: x * x, name="square", linear=True)
     square.def_bprop(lambda x, out, dout: (2 * x * dout,))

@@ -93,7 +93,9 @@ def by_hand(x):
     return fn(x)
 
 
-@pytest.mark.parametrize("how", ["with_bprop", "override", "override under vmap"])
+@pytest.mark.parametrize(
+    "how", ["with_bprop", pytest.param("override", marks=pytest.mark.long), "override under vmap"]
+)
 def test_another_rule_gets_the_saved_values(how):
     wave = saving()
     changed = {
@@ -189,7 +191,7 @@ def test_a_rule_that_needs_concrete_values():
 
 
 @pytest.mark.default_xla
-@pytest.mark.parametrize("scan", [lax.scan, gk.scan])
+@pytest.mark.parametrize("scan", [lax.scan, pytest.param(gk.scan, marks=pytest.mark.long)])
 def test_relu_in_a_scan_stores_no_more_than_that_of_jax(scan):
     def memory(relu):
         def loss(x):
