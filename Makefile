@@ -10,7 +10,7 @@ DEV := .venv
 GPU := .venv-gpu
 H100 := .venv-h100
 BENCHMARKS := kernels scan cells truncation while_loops replaced_scans mjx_policy \
-	rules products solves embedding host_calls diagnosis fit
+	rules products solves embedding host_calls mujoco_engine diagnosis fit
 
 .PHONY: demo test test-peers test-slow test-h100 test-gpu lint docs notebooks
 .PHONY: bench launches check-gpu bench-gpu clean

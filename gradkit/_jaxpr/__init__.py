@@ -68,7 +68,7 @@ from gradkit._jaxpr._evaluate import (
 )
 from gradkit._jaxpr._forwarding import unchanged_carries
 from gradkit._jaxpr._graph import Graph, aval_of, nbytes, variables
-from gradkit._jaxpr._host import HostCall, leaves_alike_on_mesh
+from gradkit._jaxpr._host import ArrayFunction, HostCall, batch_of_one, leaves_alike_on_mesh
 from gradkit._jaxpr._interpreter import Analysis, Interpreter
 from gradkit._jaxpr._linearity import AffineError, NotLinearError, check_linear
 from gradkit._jaxpr._lines import (
@@ -129,6 +129,7 @@ __all__ = [
     "AffineError",
     "Analysis",
     "Apply",
+    "ArrayFunction",
     "Atom",
     "Call",
     "Cond",
@@ -160,6 +161,7 @@ __all__ = [
     "as_own",
     "aval_of",
     "batch_first",
+    "batch_of_one",
     "bind",
     "bodies",
     "callee",

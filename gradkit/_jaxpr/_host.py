@@ -2,8 +2,9 @@
 
 `jax.pure_callback` copies its operands with JAX on every call, which is slow, and can hang when
 XLA has one thread. This primitive lowers straight to a Python callback, and nothing in it calls JAX
-while a program runs. Under `vmap` it makes one call, which loops over the batch. It has no
-derivative: a caller that wants one wraps it in a rule, which may be another host call.
+while a program runs. Under `vmap` it makes one call, which loops over the batch or hands it on
+whole. It has no derivative: a caller that wants one wraps it in a rule, which may be another host
+call.
 """
 
 from collections.abc import Callable, Sequence
@@ -32,6 +33,7 @@ from gradkit._jaxpr._meshes import alike_on_mesh, sharded_like_batch
 from gradkit._jaxpr._primitive import Dims, MappedAxis, define
 
 ArrayFunction = Callable[[list[np.ndarray]], list[np.ndarray]]
+BatchFunction = Callable[[int, list[np.ndarray]], list[np.ndarray]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,12 +46,17 @@ class HostCall:
             of arrays that nothing else refers to, and must not call JAX.
         results: The shape and dtype of each array that `run` returns.
         executor: Decides on which thread `run` is called.
+        run_batch: `run_batch(size, arrays)` is `run` for a whole batch: every argument and result
+            has a first axis of that size, which is at least 1. Nested `vmap`s share the one axis.
+        remedy: What the error advises when JAX differentiates the call.
     """
 
     name: str
     run: ArrayFunction
     results: Sequence[Slot]
     executor: Executor
+    run_batch: BatchFunction | None = None
+    remedy: str = "For a second, take finite differences of the gradient."
 
     def __repr__(self) -> str:
         return self.name
@@ -94,11 +101,17 @@ def _in_words(host: HostCall) -> HostCall:
         for shape, dtype in host.results
     ]
 
-    def run(args: list[np.ndarray]) -> list[np.ndarray]:
-        pairs = zip(host.run(args), results, strict=True)
-        return [x.ravel().view(slot.dtype).reshape(slot.shape) for x, slot in pairs]
+    def words(outs: list[np.ndarray], *batch: int) -> list[np.ndarray]:
+        pairs = zip(outs, results, strict=True)
+        return [x.ravel().view(slot.dtype).reshape(batch + slot.shape) for x, slot in pairs]
 
-    return replace(host, run=run, results=results)
+    whole = host.run_batch
+    return replace(
+        host,
+        run=lambda args: words(host.run(args)),
+        results=results,
+        run_batch=whole and (lambda size, args: words(whole(size, args), size)),
+    )
 
 
 def _from_words(words: Value, slot: Slot) -> Value:
@@ -176,8 +189,18 @@ def _set_sharding(call: Any, placement: str, avals: Sequence[Aval]) -> None:
 def _batch(
     axis: MappedAxis, args: Sequence[Value], dims: Dims, *, host: HostCall
 ) -> tuple[Leaves, Dims]:
-    """One call to the host, which loops over the examples."""
-    size, mapped = axis.size, [dim is not None for dim in dims]
+    """One call to the host for all the examples."""
+    mapped = [dim is not None for dim in dims]
+    batched = (_looped if host.run_batch is None or not axis.size else _whole)(
+        host, axis.size, mapped
+    )
+    args = [x if d is None else jnp.moveaxis(x, d, 0) for x, d in zip(args, dims, strict=True)]
+    outs = _host_p.bind(*alike_on_mesh(*args), host=batched)
+    return [sharded_like_batch(out, axis) for out in outs], [0] * len(outs)
+
+
+def _looped(host: HostCall, size: int, mapped: Sequence[bool]) -> HostCall:
+    """The call for a batch, which runs the examples one after another."""
     results = [slot.stacked(size) for slot in host.results]
 
     def run(args: list[np.ndarray]) -> list[np.ndarray]:
@@ -188,15 +211,33 @@ def _batch(
                 stack[i] = result
         return stacks
 
-    args = [x if d is None else jnp.moveaxis(x, d, 0) for x, d in zip(args, dims, strict=True)]
-    outs = _host_p.bind(*alike_on_mesh(*args), host=replace(host, run=run, results=results))
-    return [sharded_like_batch(out, axis) for out in outs], [0] * len(outs)
+    return replace(host, run=run, results=results, run_batch=None)
+
+
+def _whole(host: HostCall, size: int, mapped: Sequence[bool]) -> HostCall:
+    """The call for a batch, which hands all of it to `run_batch`."""
+
+    def run_batch(outer: int, args: list[np.ndarray]) -> list[np.ndarray]:
+        assert host.run_batch is not None
+        rows = [
+            x.reshape(outer * size, *x.shape[2:]) if m else np.repeat(x, size, 0)
+            for x, m in zip(args, mapped, strict=True)
+        ]
+        return [y.reshape(outer, size, *y.shape[1:]) for y in host.run_batch(outer * size, rows)]
+
+    results = [slot.stacked(size) for slot in host.results]
+    return replace(host, run=batch_of_one(run_batch), results=results, run_batch=run_batch)
+
+
+def batch_of_one(run_batch: BatchFunction) -> ArrayFunction:
+    """The `run` of a host call, made of its `run_batch`."""
+    return lambda args: [y[0, ...] for y in run_batch(1, [x[None] for x in args])]
 
 
 def _refuse_derivative(*_: object, host: HostCall) -> NoReturn:
     raise TypeError(
         f"{host.name} runs outside JAX and has no derivative of its own, so only first "
-        "derivatives pass through it. For a second, take finite differences of the gradient."
+        f"derivatives pass through it. {host.remedy}"
     )
 
 

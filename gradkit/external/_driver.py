@@ -2,12 +2,17 @@
 
 import operator
 import weakref
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import jax
 import numpy as np
 
-from gradkit._core import OwnerThread, owner_threads
-from gradkit.external._calls import call_labelled
+from gradkit._core import OwnerThread, PyTree, owner_threads
+from gradkit.external._batches import on_one_example
+from gradkit.external._calls import call_labelled, checked_tuple
+from gradkit.external._differences import Differences, Flags, is_differences
 from gradkit.external._layout import Layout
 
 
@@ -31,6 +36,8 @@ class Driver:
     Attributes:
         replays: Whether it is a `ReplayEngine`.
         method: The name of the method that steps it, "step" or "rollout".
+        batched: Whether that method and its derivatives take a whole batch.
+        has_threads: Whether it can run the examples of a batch at once, through `for_each`.
         state, first: The layout and the leaves of its first state, in its own dtypes.
         obs: The layout of one step's observation, if it declares one.
         inputs, max_steps: For a `ReplayEngine`, the layout of `inputs_like`, and `max_steps`.
@@ -51,16 +58,27 @@ class Driver:
         self.name = name or type(engine).__name__
         self.replays = hasattr(engine, "rollout_vjp") and not hasattr(engine, "step_vjp")
         self.method = "rollout" if self.replays else "step"
-        self.has_jvp = not self.replays and hasattr(engine, "step_jvp")
+        self.batched = getattr(engine, "batched", False) is True
+        # Asked of the class, since a wrapper that forwards attributes need not be safe on threads.
+        self.has_threads = hasattr(type(engine), "_for_each")
+        adjoint = getattr(engine, f"{self.method}_vjp", None)
+        self._by_differences = is_differences(adjoint)
+        self._has_own_jvp = not self.replays and hasattr(engine, "step_jvp")
+        self.has_jvp = self._has_own_jvp or (self._by_differences and not self.replays)
         declared = ["max_steps", "inputs_like"] if self.replays else []
         needed = ["init", self.method, f"{self.method}_vjp", *declared]
         if missing := [part for part in needed if not hasattr(engine, part)]:
             raise TypeError(
                 f"{self.name} is not an engine: it lacks {', '.join(missing)}. An Engine has init, "
                 "step and step_vjp. A ReplayEngine has init, rollout, rollout_vjp, max_steps and "
-                "inputs_like."
+                'inputs_like. Without an adjoint, set step_vjp = "differences" in its class.'
             )
-        first = self.call("init")
+        if not (callable(adjoint) or self._by_differences):
+            raise TypeError(
+                f'{self.source(f"{self.method}_vjp")} must be a method or "differences", but is '
+                f"{adjoint!r}."
+            )
+        first = self._call("init")
         self.state = Layout.of(first, "state", self.source("init"))
         self.first: list[np.ndarray] = self.state.read(first, self.source("init"))
         like = getattr(engine, "obs_like", NotImplemented)
@@ -87,8 +105,38 @@ class Driver:
         if not self._held:
             raise RuntimeError(f"The scene of engine {self.name} is closed.")
 
-    def call(self, method: str, *args: Any) -> Any:
-        """Calls the engine's method of this name. The caller must be on the owner thread."""
+    def call(self, method: str, *args: PyTree) -> PyTree:
+        """Calls `step`, `rollout` or a derivative on one example, from the owner thread."""
+        if self.batched:
+            return on_one_example(self.source(method), partial(self.run, method), *args)
+        return self.run(method, *args)
+
+    def run(self, method: str, *args: PyTree, wanted: Flags = None) -> PyTree:
+        """As `call`, but on a whole batch if the engine is `batched`.
+
+        Args:
+            wanted: For each leaf of the state and the inputs, whether its gradient is read.
+        """
+        is_own = method == self.method or (method == "step_jvp" and self._has_own_jvp)
+        if is_own or not self._by_differences:
+            return self._call(method, *args)
+
+        def step(*point: PyTree) -> PyTree:
+            results = self._call(self.method, *point)
+            return tuple(checked_tuple(results, ["state", "obs"], self.source(self.method)))
+
+        point, vectors = args[:2], args[2:]
+        if method.endswith("_vjp"):
+            return Differences(step, point, vectors, self.batched).vjp(vectors, wanted)
+        like = jax.tree.map(np.array, step(*jax.tree.map(np.copy, point)))
+        return Differences(step, point, like, self.batched).jvp(vectors)
+
+    def for_each(self, method: str, fn: Callable[[int], None], count: int) -> None:
+        """Has an engine that `has_threads` run `fn(i)`, which calls `method`, for each example."""
+        self.check_open()
+        self._held[0]._for_each(method, fn, count)
+
+    def _call(self, method: str, *args: Any) -> Any:
         self.check_open()
         return call_labelled(self.source(method), getattr(self._held[0], method), *args)
 
@@ -99,6 +147,6 @@ class Driver:
     def _close(self) -> None:
         try:
             if self._held and hasattr(self._held[0], "close"):
-                self.call("close")
+                self._call("close")
         finally:
             self._held.clear()

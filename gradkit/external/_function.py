@@ -1,49 +1,66 @@
-"""`external.function`: an op whose function and rules run on the host.
+"""`external.function`: an op whose function and rules run on the host."""
 
-The function, its bprop and its jvp each become one host call, and the three are joined as the parts
-of an ordinary op. JAX needs the shapes of the results when it traces, so without `out_like` the
-function is called once beforehand for each new set of input shapes.
-"""
-
-import inspect
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from functools import partial
+from typing import Any, Literal, TypeGuard
 
 import jax
-import numpy as np
 
-from gradkit._core import Executor, LockedExecutor, PyTree, owner_thread
-from gradkit._jaxpr import HostCall, leaves_alike_on_mesh
-from gradkit.external._calls import call_labelled, checked_tuple, trial_call_error
-from gradkit.external._layout import Layout, inexact_leaves
-from gradkit.rules import Op, _Definition
+from gradkit._core import LockedExecutor, PyTree, owner_thread
+from gradkit._jaxpr import is_tracing, leaves_alike_on_mesh
+from gradkit.external._differences import is_differences
+from gradkit.external._host_function import HostFunction, MissingJvp
+from gradkit.external._linear import LinearBprop
+from gradkit.external._second_order import (
+    hessian_symmetric_jvp,
+    reversible_transposed_bprop,
+    transposed_bprop,
+)
+from gradkit.rules import Op, _Selective, _with_jvp
+
+Rule = Callable[..., PyTree] | Literal["differences"]
 
 
 def function(
     forward: Callable[..., PyTree],
-    bprop: Callable[..., PyTree],
+    bprop: Rule,
     *,
-    jvp: Callable[..., PyTree] | None = None,
+    jvp: Rule | None = None,
+    linear: bool = False,
+    batched: bool = False,
     out_like: PyTree = None,
     name: str | None = None,
     runtime: str | None = None,
 ) -> Op:
     """Makes a differentiable JAX op of a NumPy function and its hand-written rules.
 
-    The op works under `jit`, `vmap` and `grad`, and has first derivatives only. `forward`, `bprop`
-    and `jvp` run on the host. They receive pytrees of C-contiguous NumPy arrays, which they may
-    keep or overwrite. What they return is copied at once, so they may reuse their own buffers. They
-    must be pure, since JAX may repeat, drop or reorder calls, and they must not call JAX.
+    The op works under `jit`, `vmap` and `grad`. `forward`, `bprop` and `jvp` run on the host. They
+    receive pytrees of C-contiguous NumPy arrays, which they may keep or overwrite. What they return
+    is copied at once, so they may reuse their own buffers. They must be pure, since JAX may repeat,
+    drop or reorder calls, and they must not call JAX.
+
+    For second derivatives, `bprop` must itself be differentiable: an op, such as another
+    `external.function`, or a function from `jax.jit`. Such a rule is called on JAX arrays, and its
+    transpose serves as `jvp`.
 
     Args:
         forward: `forward(*inputs, **attributes)` returns a pytree of arrays. Keyword arguments
             are static attributes. float64 is rounded to float32 unless `jax_enable_x64` is set.
         bprop: `bprop(*inputs, out, dout, **attributes)` returns a tuple with the gradient of each
             input, given the result `out` and its cotangent `dout`. None stands for zeros, for a
-            whole input or for any part of one.
+            whole input or for any part of one. With "differences" in place of a rule, both modes
+            take central differences. A gradient then costs two calls of `forward` for each number
+            that it is taken by, and a tangent two calls in all.
         jvp: `jvp(inputs, tangents, out, **attributes)` returns the tangent of `out`. Only forward
-            mode needs it.
+            mode needs it. It may be "differences" too.
+        linear: Declares that `forward` is linear, so that it is its own jvp and `bprop` is its
+            transpose. The op can then be the operator of a linear solver, or act on tangents. It
+            may be linear in all its inputs together, or in one while the others are coefficients,
+            such as a matrix. A few calls on made-up numbers find out which.
+        batched: Whether `forward` and the rules take a whole batch, so that `vmap` calls each once.
+            Every array that they get or return then has one more axis in front, of length 1 outside
+            `vmap`. The examples must not affect each other. `out_like` describes one example.
         out_like: The shapes and dtypes of the result, as a pytree of arrays or of
             `jax.ShapeDtypeStruct`s, or as a function from the arguments to such a pytree. Without
             it, `forward` gets one trial call for each new set of input shapes, with made-up
@@ -63,145 +80,56 @@ def function(
         >>> print(jax.jit(jax.grad(sine))(0.0))
         1.0
     """
-    given = {"forward": forward, "bprop": bprop} | ({} if jvp is None else {"jvp": jvp})
-    for role, fn in given.items():
-        if not callable(fn):
-            raise TypeError(f"external.function: {role} must be a function, but is {fn!r}.")
+    if not callable(forward):
+        raise TypeError(f"external.function: forward must be a function, but is {forward!r}.")
+    for role, rule in ({"bprop": bprop} | ({} if jvp is None else {"jvp": jvp})).items():
+        if not (callable(rule) or is_differences(rule)):
+            raise TypeError(
+                f'external.function: {role} must be a function or "differences", but is {rule!r}.'
+            )
     executor = LockedExecutor() if runtime is None else owner_thread(runtime)
     name = name or getattr(forward, "__name__", type(forward).__name__)
-    return HostOp(HostFunction(name, executor, forward, bprop, jvp, out_like).definition())
+    jvp = bprop if jvp is None and is_differences(bprop) and not linear else jvp
+    host = HostFunction(name, executor, forward, out_like, batched, linear)
+    backward = _in_both_modes(bprop) if _runs_in_jax(bprop) else host.bprop(bprop)
+    backward = LinearBprop(host, backward) if linear else backward
+    tangent: Callable[..., PyTree] | None
+    if jvp is not None:
+        tangent = jvp if _runs_in_jax(jvp) else host.jvp(jvp)
+    elif linear:
+        tangent = None
+    elif type(bprop) is HostOp and isinstance(bprop.bprop, _Selective):  # whose rule is in NumPy
+        tangent = partial(reversible_transposed_bprop, bprop)
+    elif _runs_in_jax(bprop):
+        tangent = partial(transposed_bprop, bprop)
+    else:
+        tangent = MissingJvp(name)
+    return HostOp(host.definition(backward, tangent))
 
 
 class HostOp(Op):
     """An op that runs on the host."""
 
     def __call__(self, *args: PyTree, **kwargs: Any) -> PyTree:
+        if isinstance(self.bprop, LinearBprop) and is_tracing():
+            with suppress(TypeError):  # `Op` has a better error for arguments that do not fit
+                bound = self._signature.bind(*args, **kwargs)
+                bound.apply_defaults()
+                self.bprop.linear_groups(bound.args, bound.kwargs)
         return super().__call__(*leaves_alike_on_mesh(args), **kwargs)
 
-
-class HostFunction:
-    """A function and its rules in NumPy, and the JAX functions that call them on the host."""
-
-    def __init__(
-        self,
-        name: str,
-        executor: Executor,
-        forward: Callable[..., PyTree],
-        bprop: Callable[..., PyTree],
-        jvp: Callable[..., PyTree] | None,
-        out_like: PyTree,
-    ) -> None:
-        self._name, self._executor, self._out_like = name, executor, out_like
-        self._forward, self._bprop, self._jvp = forward, bprop, jvp
-        self._trial_layouts: dict[Hashable, Layout] = {}
-
-    def definition(self) -> _Definition:
-        """The function and the rules of the op, as functions of JAX arrays."""
-
-        def fn(*inputs: PyTree, **attributes: object) -> PyTree:
-            return self._call_forward(inputs, attributes)
-
-        def bprop(*args: PyTree, **attributes: object) -> PyTree:
-            return self._call_bprop(args[:-2], args[-2], args[-1], attributes)
-
-        fn.__name__ = fn.__qualname__ = self._name
-        # The defaults of anything else, such as NumPy's `axis=-1`, are not meant as inputs.
-        if inspect.isfunction(self._forward) or inspect.ismethod(self._forward):
-            vars(fn)["__signature__"] = inspect.signature(self._forward)
-            fn.__doc__ = self._forward.__doc__
-        return _Definition(self._name, fn, bprop, self._call_jvp)
-
-    def _source(self, role: str) -> str:
-        return f"The {role} of external function {self._name!r}"
-
-    def _call_forward(self, inputs: Sequence[PyTree], attributes: dict[str, object]) -> PyTree:
-        source, layouts = self._source("forward"), _layouts(inputs)
-        out = self._out_layout(inputs, layouts, attributes).narrowed()
-
-        def run(arrays: list[np.ndarray]) -> list[np.ndarray]:
-            rest = iter(arrays)
-            args = [layout.take(rest) for layout in layouts]
-            return out.read(call_labelled(source, self._forward, *args, **attributes), source)
-
-        return out.build(HostCall(source, run, out.slots, self._executor)(*jax.tree.leaves(inputs)))
-
-    def _call_bprop(
-        self, inputs: Sequence[PyTree], out: PyTree, dout: PyTree, attributes: dict[str, object]
-    ) -> tuple[PyTree, ...]:
-        source, layouts, result = self._source("bprop"), _layouts(inputs), Layout.of(out, "out")
-        names = [f"d_{layout.label}" for layout in layouts]
-
-        def run(arrays: list[np.ndarray]) -> list[np.ndarray]:
-            rest = iter(arrays)
-            args = [*(layout.take(rest) for layout in [*layouts, result])]
-            grads = call_labelled(
-                source, self._bprop, *args, result.take_gradient(rest), **attributes
-            )
-            pairs = zip(layouts, checked_tuple(grads, names, source), strict=True)
-            return [x for layout, grad in pairs for x in layout.read_gradient(grad, source)]
-
-        slots = [slot for layout in layouts for slot in layout.inexact_slots]
-        host = HostCall(source, run, slots, self._executor)
-        grads = iter(host(*jax.tree.leaves((inputs, out)), *inexact_leaves(dout)))
-        return tuple(layout.build_gradient(grads) for layout in layouts)
-
-    def _call_jvp(
-        self, inputs: Sequence[PyTree], tangents: PyTree, out: PyTree, /, **attributes: object
-    ) -> PyTree:
-        if (jvp := self._jvp) is None:
-            raise TypeError(
-                f"Forward-mode differentiation needs a jvp, and external function {self._name!r} "
-                "has none. Pass jvp=rule to external.function, where rule(inputs, tangents, out) "
-                "returns the tangent of out; or use reverse mode."
-            )
-        source, layouts, result = self._source("jvp"), _layouts(inputs), Layout.of(out, "out")
-
-        def run(arrays: list[np.ndarray]) -> list[np.ndarray]:
-            rest = iter(arrays)
-            *point, out = (layout.take(rest) for layout in [*layouts, result])
-            tangents = tuple(layout.take_gradient(rest) for layout in layouts)
-            tangent = call_labelled(source, jvp, tuple(point), tangents, out, **attributes)
-            return result.read_gradient(tangent, source, "tangent")
-
-        host = HostCall(source, run, result.inexact_slots, self._executor)
-        return result.build_gradient(
-            host(*jax.tree.leaves((inputs, out)), *inexact_leaves(tangents))
-        )
-
-    def _out_layout(
-        self, inputs: Sequence[PyTree], layouts: list[Layout], attributes: dict[str, object]
-    ) -> Layout:
-        if (like := self._out_like) is not None:
-            like = like(*inputs, **attributes) if callable(like) else like
-            return Layout.of(like, "out", self._source("out_like"))
-        key = (*layouts, *((name, type(value), value) for name, value in attributes.items()))
-        with suppress(KeyError, TypeError):  # TypeError: an attribute has no hash
-            return self._trial_layouts[key]
-        found = self._trial_layout(inputs, layouts, attributes)
-        with suppress(TypeError):
-            self._trial_layouts[key] = found
-        return found
-
-    def _trial_layout(
-        self, inputs: Sequence[PyTree], layouts: list[Layout], attributes: dict[str, object]
-    ) -> Layout:
-        source, pairs = self._source("forward"), zip(layouts, inputs, strict=True)
-        args = [layout.build(layout.trial_values(jax.tree.leaves(x))) for layout, x in pairs]
-
-        def trial() -> Layout:
-            with np.errstate(all="ignore"):
-                out = call_labelled(source, self._forward, *args, **attributes)
-            if out is None:
-                raise TypeError(f"{source} returned None. It must return its results.")
-            return Layout.of(out, "out", source)
-
-        try:
-            return self._executor.run(trial)
-        except RuntimeError as error:
-            if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(inputs)):
-                raise trial_call_error(error, "pass out_like") from error.__cause__
-            raise
+    def _redefine(self, **changes: Any) -> None:
+        # A rule from `def_bprop` is JAX code, whose transpose is the missing jvp.
+        lacks_jvp = isinstance(self._definition.jvp, MissingJvp)
+        super()._redefine(**({"jvp": None} | changes if lacks_jvp else changes))
 
 
-def _layouts(inputs: Sequence[PyTree]) -> list[Layout]:
-    return [Layout.of(x, f"inputs[{i}]") for i, x in enumerate(inputs)]
+def _runs_in_jax(rule: object) -> TypeGuard[Callable[..., PyTree]]:
+    return isinstance(rule, (Op, jax.stages.Wrapped))
+
+
+def _in_both_modes(rule: Callable[..., PyTree]) -> Callable[..., PyTree]:
+    """A bprop that forward mode can pass, as it must in `jax.hessian`."""
+    if isinstance(rule, HostOp) and isinstance(rule._definition.jvp, MissingJvp):
+        return _with_jvp(rule, partial(hessian_symmetric_jvp, rule))
+    return rule

@@ -48,8 +48,10 @@ class Layout:
         slots = (Slot(shape, jax.dtypes.canonicalize_dtype(dtype)) for shape, dtype in self.slots)
         return replace(self, slots=tuple(slots))
 
-    def stacked(self, length: int) -> "Layout":
-        """This layout with an axis of `length` in front of each leaf."""
+    def stacked(self, length: int | None) -> "Layout":
+        """This layout with an axis of `length` in front of each leaf, or as it is for None."""
+        if length is None:
+            return self
         return replace(self, slots=tuple(slot.stacked(length) for slot in self.slots))
 
     @cached_property

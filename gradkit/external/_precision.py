@@ -5,6 +5,7 @@ travels with them and holds the bits of the exact numbers, 16 bits in each float
 would make `jax.grad` refuse a state, and with 32 bits in each float32 some would read as NaN.
 """
 
+import copy
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
@@ -37,16 +38,26 @@ class StateFormat:
         self._kept = replace(layout, slots=tuple(kept))
         self.bits = [Slot((4 * size,), np.dtype(np.float32))] if self._narrowed else []
         self.slots = [*self.in_jax.slots, *self.bits]
+        self._is_batch = False
+
+    def stacked(self, size: int | None) -> "StateFormat":
+        """The format of a batch of states, each with a row of bits, or this one for None."""
+        if size is None:
+            return self
+        new = copy.copy(self)
+        new.in_engine, new.in_jax = self.in_engine.stacked(size), self.in_jax.stacked(size)
+        new.bits, new.slots = ([x.stacked(size) for x in xs] for xs in (self.bits, self.slots))
+        new._kept, new._is_batch = self._kept.stacked(size), True
+        return new
 
     def read(self, state: PyTree, source: str) -> list[np.ndarray]:
         """The arrays for a state that `source` returned."""
         leaves = self.in_jax.read(state, source, self._kept)
         if self.bits:
-            exact = []
+            exact = np.ndarray(self.bits[0].shape, np.uint16, self._bytes(leaves))
             for i, _ in self._narrowed:
-                exact.append(leaves[i].tobytes())
                 leaves[i] = leaves[i].astype(np.float32)
-            leaves.append(np.frombuffer(b"".join(exact), np.uint16).astype(np.float32))
+            leaves.append(exact.astype(np.float32))
         return leaves
 
     def take(self, arrays: Iterator[np.ndarray]) -> PyTree:
@@ -54,10 +65,17 @@ class StateFormat:
         if not self.bits:
             return self.in_engine.take(arrays)
         *leaves, bits = islice(arrays, len(self.slots))
-        exact = _exact(bits, b"".join([leaves[i].tobytes() for i, _ in self._narrowed]))
+        exact = _exact(bits, self._bytes(leaves))
         for i, span in self._narrowed:
-            leaves[i] = exact[span].reshape(leaves[i].shape)
+            leaves[i] = np.ascontiguousarray(exact[..., span]).reshape(leaves[i].shape)
         return self.in_engine.take(iter(leaves))
+
+    def _bytes(self, leaves: list[np.ndarray]) -> bytes:
+        """The numbers of the leaves that JAX rounds, one state after another."""
+        if not self._is_batch:
+            return b"".join([leaves[i].tobytes() for i, _ in self._narrowed])
+        rows = [leaves[i].reshape(len(leaves[i]), s.stop - s.start) for i, s in self._narrowed]
+        return np.concatenate(rows, 1).tobytes()
 
 
 @np.errstate(all="ignore")  # arithmetic on a whole state makes nonsense of its bits
@@ -66,6 +84,6 @@ def _exact(bits: np.ndarray, visible: bytes) -> np.ndarray:
     exact = bits.astype(np.uint16).view(np.float64)
     rounded = exact.astype(np.float32)
     if rounded.tobytes() != visible:
-        given = np.frombuffer(visible, np.float32)
+        given = np.ndarray(exact.shape, np.float32, visible)
         np.copyto(exact, given, where=rounded.view(np.int32) != given.view(np.int32))
     return exact

@@ -12,12 +12,18 @@ class Engine(Protocol):
     arguments: JAX repeats, drops and reorders calls, so whatever a step depends on must be in
     `state` or `inputs`. No method may call JAX. An engine need not inherit from this class.
 
+    An engine without an adjoint sets `step_vjp = "differences"` in its class. The gradient of a
+    step then costs two steps for each number of the state and the inputs that it is taken by.
+
     An engine may also have:
 
     - `step_jvp(state, inputs, t_state, t_inputs)`, which returns the tangents `(t_state, t_obs)` of
       the results of `step`. Forward mode needs it.
     - `obs_like`, a pytree with the shapes and dtypes of the observation. Without it, the scene
       finds them by a trial step.
+    - `batched = True`, if `step` and its derivatives take a whole batch, so that `vmap` calls each
+      once. All their arrays then have one more axis in front, of length 1 outside `vmap`. `init`
+      and `obs_like` still describe one example.
     - `close()`, which `Scene.close` calls.
     """
 
@@ -43,8 +49,8 @@ class ReplayEngine(Protocol):
 
     Each `Scene.step` runs all steps since the reset again, so a closed loop of T steps costs
     O(T^2). If all inputs are known beforehand, `Scene.rollout` takes the T steps in one call. As
-    with an `Engine`, every method must be pure, and `obs_like` (for one step) and `close()` are
-    optional.
+    with an `Engine`, every method must be pure, `rollout_vjp` may be "differences", and `obs_like`
+    (for one step), `batched` and `close()` are optional. A batch's axis comes before that of time.
 
     Attributes:
         max_steps: The largest number of steps that can follow a reset.

@@ -6,6 +6,7 @@ it would for an engine whose state has an adjoint.
 
 from dataclasses import dataclass
 from functools import partial
+from operator import itemgetter
 from typing import NamedTuple
 
 import jax
@@ -15,6 +16,7 @@ from jax import lax
 
 from gradkit._core import PyTree, Value
 from gradkit.external._calls import checked_tuple
+from gradkit.external._differences import Flags
 from gradkit.external._driver import Driver
 from gradkit.external._layout import Layout
 from gradkit.external._precision import StateFormat
@@ -76,29 +78,60 @@ class _Tail:
     obs: Layout
     length: int
 
-    def __call__(self, method: str, state: PyTree, so_far: PyTree, *cotangents: PyTree) -> PyTree:
-        count, source = int(so_far[1]), self.driver.source(method)
+    def __call__(self, method: str, *args: PyTree, wanted: Flags = None) -> PyTree:
+        counts = np.unique(args[1][1])
+        if len(counts) == 1:
+            return self._replay(method, int(counts[0]), wanted, *args)
+        # The examples of this batch were reset at different times, so each needs its own rollout.
+        rows = (jax.tree.map(itemgetter(slice(i, i + 1)), args) for i in range(len(args[1][1])))
+        results = [self._copied(self(method, *row, wanted=wanted), method) for row in rows]
+        return jax.tree.map(lambda *xs: np.concatenate(xs), *results)
+
+    def _copied(self, result: PyTree, method: str) -> PyTree:
+        """The result for a batch of one, with a state that is whole and is not the engine's."""
+        layout, source = self.driver.state.stacked(1), self.driver.source(method)
+        if method == self.driver.method:
+            return jax.tree.map(np.array, result)
+        leaves = zip(layout.flatten_derivative(result[0], source), layout.slots, strict=True)
+        return layout.build(
+            [np.zeros(*s) if d is None else np.array(d) for d, s in leaves]
+        ), result[1]
+
+    def _replay(
+        self,
+        method: str,
+        count: int,
+        wanted: Flags,
+        state: PyTree,
+        so_far: PyTree,
+        *cotangents: PyTree,
+    ) -> PyTree:
         if count > self.driver.max_steps:
             raise _too_long(self.driver, count)
-        inputs = jax.tree.map(lambda x: x[:count], so_far[0])
+        size = len(so_far[1]) if self.driver.batched else None
+        source, axis = self.driver.source(method), int(self.driver.batched)
+        inputs = jax.tree.map(partial(_steps, axis, 0, count), so_far[0])
         if not cotangents:
-            state, obs = checked_tuple(
-                self.driver.call(method, state, inputs), ["state", "obs"], source
+            results = self.driver.run(method, state, inputs)
+            state, obs = checked_tuple(results, ["state", "obs"], source)
+            stacks = self.obs.stacked(count).stacked(size).read(obs, source)
+            return state, self.obs.build(
+                [_steps(axis, count - self.length, count, x) for x in stacks]
             )
-            stacks = self.obs.stacked(count).read(obs, source)
-            return state, self.obs.build([x[count - self.length :] for x in stacks])
-        d_obs = jax.tree.map(partial(_padded, count - self.length, 0), cotangents[1])
-        grads = self.driver.call(method, state, inputs, cotangents[0], d_obs)
+        d_obs = jax.tree.map(partial(_padded, axis, count - self.length, 0), cotangents[1])
+        grads = self.driver.run(method, state, inputs, cotangents[0], d_obs, wanted=wanted)
         d_state, d_inputs = checked_tuple(grads, ["d_state", "d_inputs"], source)
-        stacks = self.inputs.stacked(count).read_gradient(d_inputs, source)
-        filled = [_padded(0, self.driver.max_steps - count, x) for x in stacks]
+        stacks = self.inputs.stacked(count).stacked(size).read_gradient(d_inputs, source)
+        filled = [_padded(axis, 0, self.driver.max_steps - count, x) for x in stacks]
         return d_state, (self.inputs.build_gradient(filled), None)
 
 
-def _padded(before: int, after: int, x: np.ndarray) -> np.ndarray:
-    whole = np.zeros((before + len(x) + after, *x.shape[1:]), x.dtype)
-    whole[before : before + len(x)] = x
-    return whole
+def _steps(axis: int, start: int, stop: int, x: np.ndarray) -> np.ndarray:
+    return x.take(range(start, stop), axis)
+
+
+def _padded(axis: int, before: int, after: int, x: np.ndarray) -> np.ndarray:
+    return np.pad(x, [(before, after) if i == axis else (0, 0) for i in range(x.ndim)])
 
 
 def _too_long(driver: Driver, count: int) -> ValueError:

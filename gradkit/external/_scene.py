@@ -119,7 +119,7 @@ class Scene:
             return state, jax.tree.map(lambda x: x[0], obs)
         layout = Layout.of(inputs, "inputs")
         obs = self._obs_layout(layout, jax.tree.leaves(inputs))
-        run = Transition(self._driver, self._driver.call, format, layout, obs)
+        run = Transition(self._driver, self._driver.run, format, layout, obs)
         return self._results(*run(value, hidden, inputs))
 
     def rollout(

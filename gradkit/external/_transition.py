@@ -2,18 +2,23 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 
 from gradkit._core import PyTree, Slot, Value
-from gradkit._jaxpr import HostCall, leaves_alike_on_mesh
+from gradkit._jaxpr import ArrayFunction, HostCall, leaves_alike_on_mesh
+from gradkit.external._batches import host_call, row_by_row
 from gradkit.external._calls import checked_tuple
+from gradkit.external._differences import Flags
 from gradkit.external._driver import Driver
 from gradkit.external._layout import Layout, inexact_leaves
 from gradkit.external._precision import StateFormat
-from gradkit.rules import _call_op, _Definition
+from gradkit.rules import _call_op, _Definition, _Selective
+
+Reader = Callable[[PyTree, PyTree, str], list[np.ndarray]]
 
 
 @dataclass(frozen=True)
@@ -23,7 +28,7 @@ class Transition:
     `value` is the engine's state in JAX's dtypes, and `bits` is what `StateFormat` adds to it.
 
     Attributes:
-        engine: `engine(method, *args)` calls the method of that name, on the owner thread.
+        engine: Calls a method of the engine on the owner thread, as `Driver.run` does.
         inputs: The layout of the inputs.
         obs: The layout of the observation, in the engine's dtypes.
     """
@@ -38,53 +43,73 @@ class Transition:
         name = f"{self.driver.name}.{self.driver.method}"
         parts = leaves_alike_on_mesh((value, bits, inputs))
         arguments = dict(zip(["value", "bits", "inputs"], parts, strict=True))
-        return _call_op(_Definition(name, self._forward, self._bprop, self._jvp), arguments, {})
+        definition = _Definition(name, self._forward, _Selective(self._bprop), self._jvp)
+        return _call_op(definition, arguments, {})
 
     def _on_host(
         self,
         suffix: str,
         names: Sequence[str],
         derivatives: Sequence[Layout],
-        read: Callable[..., list[np.ndarray]],
+        reader: Callable[[int | None], Reader],
         slots: Sequence[Slot],
+        wanted: Flags = None,
     ) -> HostCall:
         """The host call of the engine's `step` or `rollout`, or of that name with a `suffix`.
 
         Args:
             names: What errors call the two results of the method.
             derivatives: The layouts of the tangents or cotangents that follow the state and inputs.
-            read: Turns the two results into arrays that fit `slots`.
+            reader: Makes the function that turns the two results into arrays that fit `slots`, for
+                a batch of the given size, or for one example.
+            wanted: For each leaf of the state and the inputs, whether its gradient is read.
         """
-        method = self.driver.method + suffix
-        source = self.driver.source(method)
+        driver, method = self.driver, self.driver.method + suffix
+        source = driver.source(method)
 
-        def run(arrays: list[np.ndarray]) -> list[np.ndarray]:
-            rest = iter(arrays)
-            args = [self.format.take(rest), self.inputs.take(rest)]
-            for layout in derivatives:
-                args.append(layout.take_gradient(rest))
-            first, second = checked_tuple(self.engine(method, *args), names, source)
-            return read(first, second, source)
+        def run_for(size: int | None) -> ArrayFunction:
+            format, inputs, read = (
+                self.format.stacked(size),
+                self.inputs.stacked(size),
+                reader(size),
+            )
+            layouts = [layout.stacked(size) for layout in derivatives]
 
-        return HostCall(source, run, slots, self.driver.owner)
+            def run(arrays: list[np.ndarray]) -> list[np.ndarray]:
+                rest = iter(arrays)
+                args = [format.take(rest), inputs.take(rest)]
+                for layout in layouts:
+                    args.append(layout.take_gradient(rest))
+                first, second = checked_tuple(
+                    self.engine(method, *args, wanted=wanted), names, source
+                )
+                return read(first, second, source)
+
+            return run
+
+        host = host_call(source, run_for, slots, driver.owner, driver.batched)
+        return row_by_row(host, partial(driver.for_each, method)) if driver.has_threads else host
 
     def _forward(self, *arguments: PyTree) -> PyTree:
         state, observed = self.format, self.obs.narrowed()
 
-        def read(value: PyTree, obs: PyTree, source: str) -> list[np.ndarray]:
-            return state.read(value, source) + observed.read(obs, source)
+        def reader(size: int | None) -> Reader:
+            first, second = state.stacked(size), observed.stacked(size)
+            return lambda value, obs, source: first.read(value, source) + second.read(obs, source)
 
-        host = self._on_host("", ["state", "obs"], [], read, [*state.slots, *observed.slots])
+        host = self._on_host("", ["state", "obs"], [], reader, [*state.slots, *observed.slots])
         rest = iter(host(*jax.tree.leaves(arguments)))
         value = state.in_jax.build(_next(rest, state.in_jax.slots))
         return value, _next(rest, state.bits), observed.build(rest)
 
     def _bprop(
-        self, value: PyTree, bits: PyTree, inputs: PyTree, out: PyTree, dout: PyTree
+        self, flags: Flags, value: PyTree, bits: PyTree, inputs: PyTree, out: PyTree, dout: PyTree
     ) -> PyTree:
-        given, wanted = [self.format.in_engine, self.obs], [self.format.in_jax, self.inputs]
+        given, results = [self.format.in_engine, self.obs], [self.format.in_jax, self.inputs]
         args = [*jax.tree.leaves((value, bits, inputs)), *inexact_leaves(dout[::2])]
-        return self._derivative("_vjp", ["d_state", "d_inputs"], "gradient", given, wanted, args)
+        count, names = len(self.format.in_jax.slots), ["d_state", "d_inputs"]
+        wanted = flags and [*flags[:count], *flags[count + len(bits) :]]
+        return self._derivative("_vjp", names, "gradient", given, results, args, wanted)
 
     def _jvp(self, arguments: PyTree, tangents: PyTree, out: PyTree) -> PyTree:
         if not self.driver.has_jvp:
@@ -96,14 +121,15 @@ class Transition:
             )
             raise TypeError(
                 f"Forward-mode differentiation needs a jvp, and engine {self.driver.name} has no "
-                f"step_jvp. {remedy} reverse mode."
+                f"step_jvp. {remedy} reverse mode. An engine has only first derivatives: for "
+                "a second, take finite differences of the gradient."
             )
-        given, wanted = (
+        given, results = (
             [self.format.in_engine, self.inputs],
             [self.format.in_jax, self.obs.narrowed()],
         )
         args = [*jax.tree.leaves(arguments), *inexact_leaves(tangents[::2])]
-        return self._derivative("_jvp", ["t_state", "t_obs"], "tangent", given, wanted, args)
+        return self._derivative("_jvp", ["t_state", "t_obs"], "tangent", given, results, args)
 
     def _derivative(
         self,
@@ -111,21 +137,23 @@ class Transition:
         names: Sequence[str],
         kind: str,
         given: Sequence[Layout],
-        wanted: Sequence[Layout],
+        results: Sequence[Layout],
         args: Sequence[Value],
+        wanted: Flags = None,
     ) -> tuple[PyTree, None, PyTree]:
         """Calls the engine's vjp or jvp, and returns a derivative for each part of a triple.
 
         The parts are the state's value, its bits (which have None), and the inputs for a vjp or
         the observation for a jvp.
         """
-        state, other = wanted
+        state, other = results
 
-        def read(a: PyTree, b: PyTree, source: str) -> list[np.ndarray]:
-            return state.read_gradient(a, source, kind) + other.read_gradient(b, source, kind)
+        def reader(size: int | None) -> Reader:
+            first, second = state.stacked(size).read_gradient, other.stacked(size).read_gradient
+            return lambda a, b, source: first(a, source, kind) + second(b, source, kind)
 
-        host = self._on_host(suffix, names, given, read, state.inexact_slots + other.inexact_slots)
-        rest = iter(host(*args))
+        slots = state.inexact_slots + other.inexact_slots
+        rest = iter(self._on_host(suffix, names, given, reader, slots, wanted)(*args))
         return state.build_gradient(rest), None, other.build_gradient(rest)
 
 

@@ -6,6 +6,7 @@
 from gradkit.rules._attach import rules_of as _rules_of
 from gradkit.rules._call import call as _call_op
 from gradkit.rules._definition import Definition as _Definition
+from gradkit.rules._definition import Selective as _Selective
 from gradkit.rules._forward import forward_mode
 from gradkit.rules._op import Op, op, registry
 from gradkit.rules._op import checked_by as _checked_by

@@ -159,7 +159,7 @@ def open_rules(
     with _opening(rules):
         jvp = open_rule(rules.jvp, backward=False) if has_jvp else rules.jvp
         bprop = rules.bprop and open_rule(rules.bprop, backward=True)
-    return replace(rules, num_inputs=len(extended), jvp=jvp, bprop=bprop), extended
+    return replace(rules, num_inputs=len(extended), jvp=jvp, bprop=bprop, only_for=None), extended
 
 
 def with_further_inputs(rules: Rules, total: int) -> Rules:

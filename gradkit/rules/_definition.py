@@ -45,3 +45,17 @@ class Definition:
         # The `**attributes` of a rule for a built-in op are the op's attributes and no more.
         is_open = any(x.kind is x.VAR_KEYWORD for x in parameters.values())
         return "saved" in parameters or (is_open and not is_reserved(self.name))
+
+
+@dataclass(frozen=True)
+class Selective:
+    """A rule that is told which inputs are being differentiated, and may skip the others.
+
+    `rule` gets one more argument first: a flag for each leaf of the inputs, or None for all.
+    """
+
+    rule: Callable[..., Any]
+    perturbed: tuple[bool, ...] | None = None
+
+    def __call__(self, /, *args: Any, **attributes: Any) -> Any:
+        return self.rule(self.perturbed, *args, **attributes)

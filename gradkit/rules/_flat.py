@@ -3,6 +3,7 @@
 import copy
 import inspect
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -30,7 +31,7 @@ from gradkit._jaxpr import varying, varying_axes
 from gradkit.rules._attach import attach
 from gradkit.rules._checks import check_same_result, filled, matched_leaves
 from gradkit.rules._closures import holds_tracer, open_function, open_rules, open_saver
-from gradkit.rules._definition import Definition
+from gradkit.rules._definition import Definition, Selective
 from gradkit.rules._implied import implied_jvp
 from gradkit.rules._precision import at_precision, current_precision
 from gradkit.rules._registry import is_reserved
@@ -95,7 +96,19 @@ class FlatCall:
             swap=self.swap,
             surrogate=op.surrogate,
             precision=self._precision,
+            only_for=own._only_for if op.jvp and isinstance(op.bprop, Selective) else None,
         )
+
+    def _only_for(self, perturbed: Sequence[bool]) -> Rules:
+        """The same rules, with those that are `Selective` told which inputs are `perturbed`."""
+        flags = tuple(merge(self._inputs.is_constant, [False] * len(self.constants), perturbed))
+
+        def told(rule: Any) -> Any:
+            return replace(rule, perturbed=flags) if isinstance(rule, Selective) else rule
+
+        other = copy.copy(self)
+        other._op = replace(self._op, bprop=told(self._op.bprop), jvp=told(self._op.jvp))
+        return replace(other.rules(), only_for=None)
 
     def prepared(
         self, function: FlatFunction, inputs: Leaves, has_closure: bool, overridden: bool = False

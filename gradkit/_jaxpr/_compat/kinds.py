@@ -208,7 +208,7 @@ CALLBACKS = PRINTS | _kind("buffer_callback io_callback pure_callback")
 
 # gradkit's own primitives, for the passes in other packages than the ones that define them.
 ATTACH = _kind("gradkit_attach")
-OUTSIDE_CODE = (CALLBACKS - PRINTS) | _kind("ffi_call gradkit_host")
+OUTSIDE_CODE = (CALLBACKS - PRINTS) | _kind("ffi_call")
 SEALED = _kind("gradkit_sealed")
 TAP = _kind("gradkit_tap")
 ZEROS = _kind("gradkit_zeros")

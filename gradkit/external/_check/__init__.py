@@ -2,5 +2,6 @@
 
 from gradkit.external._check._check_engine import check_engine
 from gradkit.external._check._first_adjoint import AdjointError, FirstAdjointCheck
+from gradkit.external._check._probe import random_like
 
-__all__ = ["AdjointError", "FirstAdjointCheck", "check_engine"]
+__all__ = ["AdjointError", "FirstAdjointCheck", "check_engine", "random_like"]

@@ -24,6 +24,7 @@ def check_engine(engine: Any, inputs: PyTree = None, *, runtime: str = "default"
     - Determinism: a repeated call gives the same result.
     - Restoring a state: a step and its adjoint do not depend on the calls that ran before them.
     - A repeated adjoint: gradients do not accumulate from one call to the next.
+    - A batch: if the engine is `batched`, each example gets what it would get alone.
     - Finite differences: they agree with the adjoint, for each leaf of the state and the inputs.
     - Forward mode: `step_jvp`, if the engine has one, agrees with the adjoint.
 
@@ -46,6 +47,8 @@ def check_engine(engine: Any, inputs: PyTree = None, *, runtime: str = "default"
         probe = Probe(driver, inputs)
         failures = list(_threads(probe, bound=is_factory(engine)))
         failures = failures or driver.owner.run(lambda: list(_purity(probe)))
+        if driver.batched:
+            failures = failures or driver.owner.run(lambda: list(_batches(probe)))
         # Differences mean nothing for an engine that is not a function.
         failures = failures or driver.owner.run(lambda: list(_derivatives(probe)))
     except RuntimeError as error:
@@ -109,6 +112,23 @@ def _purity(probe: Probe) -> Iterator[str]:
             f"Restoring a state: {changed} after other steps had run. The adjoint must use its "
             "arguments, not what the last step left behind."
         )
+
+
+def _batches(probe: Probe) -> Iterator[str]:
+    """Yields a failure if an example's results or gradients depend on the rest of its batch."""
+    rng, count, rows = np.random.default_rng(3), probe.count, []
+    for args in probe.rollout(probe.start, STEPS)[0]:  # other states, and slightly other inputs
+        nearby = (np.array(x + x * random_like(rng, x) / 16, x.dtype) for x in args[count:])
+        rows.append([*args[:count], *nearby])
+    alone = list(map(probe.forward, rows))
+    douts = [[random_like(rng, x) for x in outs] for outs in alone]
+    names = [*probe.result_names, *(f"the gradient of {x}" for x in probe.argument_names)]
+    for got, row, outs, dout in zip(probe.together(rows, douts), rows, alone, douts, strict=True):
+        want = [*outs, *probe.vjp(row, dout)]
+        given = [None if b is None else a for a, b in zip(got, want, strict=True)]
+        if changed := _changed(names, given, want):
+            yield f"A batch: {changed} when other examples were added. They must not affect it."
+            return
 
 
 def _derivatives(probe: Probe) -> Iterator[str]:

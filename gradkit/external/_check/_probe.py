@@ -64,6 +64,23 @@ class Probe:
         found = self._call("_jvp", ["t_state", "t_obs"], args, *self._trees(tangents, self._inputs))
         return self._derivatives(*found, self.obs, "tangent")
 
+    def together(self, rows: list[HostLeaves], douts: list[HostLeaves]) -> list[HostLeaves]:
+        """For each example, its results and its gradients, from two calls of a `batched` engine."""
+        driver, found = self.driver, []
+        state, inputs, obs = (x.stacked(len(rows)) for x in (driver.state, self._inputs, self.obs))
+
+        def stacked(rows: list[HostLeaves], second: Layout) -> tuple[PyTree, PyTree]:
+            leaves = map(np.stack, zip(*rows, strict=True))
+            return state.take(leaves), second.take(leaves)
+
+        outs = driver.run(method := driver.method, *stacked(rows, inputs))
+        for layout, part in zip((state, obs), outs, strict=True):
+            found += layout.narrowed().read(part, driver.source(method), layout)
+        grads = driver.run(method := f"{method}_vjp", *stacked(rows, inputs), *stacked(douts, obs))
+        for layout, part in zip((state, inputs), grads, strict=True):
+            found += layout.flatten_derivative(part, driver.source(method))
+        return [[x if x is None else np.array(x[i]) for x in found] for i in range(len(rows))]
+
     def rollout(self, args: HostLeaves, calls: int) -> tuple[list[HostLeaves], HostLeaves]:
         """The arguments of each of several calls, and the results of the last."""
         path, outs = [args], self.forward(args)

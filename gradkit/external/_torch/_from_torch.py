@@ -1,11 +1,11 @@
 """`external.from_torch`: a PyTorch function or module as an op.
 
-No PyTorch graph outlives a call, since JAX may run a backward pass any number of times and in any
-order. Each derivative runs the function again, and differentiates that run.
+Each derivative of the op is one host call, and is an op again, whose rules are the derivatives of
+the next order. So they compose as JAX's own do.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -13,26 +13,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradkit._core import LockedExecutor, PyTree, is_inexact, tree_like
-from gradkit.external._function import HostFunction, HostOp
-from gradkit.external._torch._graph import gradients, leaves, nodes
-from gradkit.external._torch._module import (
-    Replacements,
-    given_parameters,
-    module_inputs,
-    substituted,
-)
-from gradkit.external._torch._noise import NoiseCheck
-from gradkit.external._torch._tensors import (
-    Module,
-    Tensor,
-    pull_back,
-    pytorch,
-    recording,
-    to_leaf_tensor,
-    to_numpy,
-    to_tensor,
-)
+from gradkit._core import LockedExecutor, PyTree, Value, is_inexact, merge, select, tree_like
+from gradkit.external._calls import call_labelled
+from gradkit.external._differences import Flags
+from gradkit.external._function import HostOp
+from gradkit.external._host_function import Attributes, HostFunction
+from gradkit.external._layout import Layout, inexact_leaves
+from gradkit.external._linear import LinearBprop
+from gradkit.external._torch._chains import Link
+from gradkit.external._torch._code import Point, TorchCode
+from gradkit.external._torch._keywords import gathered, taking_gathered
+from gradkit.external._torch._tensors import Module, pytorch, to_numpy
+from gradkit.rules import _call_op, _Definition, _Selective
 
 # A module's parameters are swapped during a call, and forward mode's levels are global.
 _TORCH = LockedExecutor()
@@ -42,6 +34,10 @@ class TorchOp(HostOp):
     """An op that runs PyTorch code."""
 
     _module: Module = None
+
+    def __call__(self, *args: PyTree, **kwargs: Any) -> PyTree:
+        inputs, attributes = gathered(args, kwargs, only_traced=True)
+        return super().__call__(*inputs, **attributes)
 
     @property
     def params(self) -> dict[str, jax.Array]:
@@ -57,20 +53,29 @@ class TorchOp(HostOp):
 
 
 def from_torch(
-    fn: Callable[..., Any], *, out_like: PyTree = None, name: str | None = None
+    fn: Callable[..., Any],
+    *,
+    out_like: PyTree = None,
+    name: str | None = None,
+    linear: bool = False,
+    batched: bool = False,
 ) -> TorchOp:
-    """Makes a JAX op of a PyTorch function or module, differentiated by PyTorch in both modes.
+    """Makes a JAX op of a PyTorch function or module, differentiated by PyTorch to any order.
 
     The backward pass runs `fn` again, so `fn` must give the same result each time. If it does not,
     as with dropout in training mode, the backward pass raises an error.
 
     Args:
-        fn: A function of pytrees of tensors, whose keyword arguments are static, or a
-            `torch.nn.Module`. A module is left as it was: its parameters, their `grad`, its
-            buffers and its other attributes. Only a lazy module changes, by being initialised.
+        fn: A function of pytrees of tensors, or a `torch.nn.Module`. Arrays among the keyword
+            arguments reach it as tensors, and may be traced. Other keyword arguments are static.
+            A module is left as it was: its parameters, their `grad`, its buffers and its other
+            attributes. Only a lazy module changes, by being initialised.
         out_like: The shapes and dtypes of the result, as for `external.function`. Without it, they
             come from one trial call for each new set of input shapes.
         name: The op's name in errors, by default that of the function or of the module's class.
+        linear: Declares that `fn` is linear, as for `external.function`.
+        batched: Whether the function takes a whole batch, as for `external.function`. A module
+            cannot, since its parameters have no axis for the batch.
 
     Returns:
         An op `f` on JAX arrays. For a function, it is called like the function. For a module, it is
@@ -79,115 +84,128 @@ def from_torch(
     if not callable(fn):
         raise TypeError(f"from_torch takes a function or a module, but got {fn!r}.")
     module = fn if isinstance(fn, pytorch().nn.Module) else None
-    code = _TorchCode(fn)
-    name = name or getattr(fn, "__name__", type(fn).__name__)
-    op = TorchOp(HostFunction(name, _TORCH, code, code.bprop, code.jvp, out_like).definition())
+    if batched and module is not None:
+        raise ValueError(
+            "from_torch: batched=True gives every argument an axis for the batch, which a "
+            "module's parameters cannot have. Call the op on the whole batch, without vmap."
+        )
+    code, name = TorchCode(fn), name or getattr(fn, "__name__", type(fn).__name__)
+    out_like = taking_gathered(out_like) if callable(out_like) else out_like
+    host = _TorchFunction(name, _TORCH, code, out_like, batched, linear)
+    bprop, jvp = (_Selective(partial(rule, host, code)) for rule in (_bprop, _jvp))
+    if linear:
+        op = TorchOp(host.definition(LinearBprop(host, bprop), None))
+    else:
+        op = TorchOp(host.definition(bprop, jvp))
     op._module = module
     return op
 
 
-class _TorchCode:
-    """A PyTorch function or module and its derivatives, on NumPy arrays."""
-
-    def __init__(self, fn: Callable[..., Any]) -> None:
-        self._fn, self._is_module = fn, isinstance(fn, pytorch().nn.Module)
-        self._checked = NoiseCheck()
-
-    @contextmanager
-    def _run(
-        self, inputs: PyTree, tensors: Sequence[PyTree], attributes: dict[str, object]
-    ) -> Iterator[tuple[PyTree, Replacements]]:
-        """Yields the result and the given parameters, which a module holds until the block ends."""
-        args = tree_like(inputs, tensors)
-        if not self._is_module:
-            yield jax.tree.map(_plain, self._fn(*_cloned(args), **attributes)), {}
-            return
-        given = given_parameters(self._fn, args[0] if args else None)
-        args = module_inputs(self._fn, _cloned(args[1:]))
-        with substituted(self._fn, given):
-            # This refuses the modules whose parameters cannot be replaced, such as scripted ones.
-            out = pytorch().func.functional_call(self._fn, {}, args, attributes, tie_weights=False)
-            yield jax.tree.map(_plain, out), given
-
-    def __call__(self, /, *inputs: PyTree, **attributes: object) -> PyTree:
-        # Without recording, PyTorch would use inference kernels that the derivatives do not.
-        with recording():
-            sources = list(map(to_leaf_tensor, jax.tree.leaves(inputs)))
-            with self._run(inputs, sources, attributes) as (out, given):
-                for name in _bypassed(out, given):
-                    if not pytorch().equal(*given[name]):
-                        raise _bypass_error(name)
-                return jax.tree.map(to_numpy, out)
-
-    def bprop(self, /, *args: PyTree, **attributes: object) -> PyTree:
-        inputs, (out, dout) = args[:-2], args[-2:]
-        arrays = jax.tree.leaves(inputs)
-
-        def run() -> tuple[PyTree, PyTree]:
-            # Copies, since a module may write to its parameters, and this may run twice.
-            sources = [to_leaf_tensor(x.copy() if self._is_module else x) for x in arrays]
-            with self._run(inputs, sources, attributes) as (again, given):
-                if not any(y.requires_grad for y in jax.tree.leaves(again)):
-                    raise RuntimeError(
-                        "No result has a gradient in PyTorch. Look for detach, no_grad or a trip "
-                        "through NumPy; or, if that is meant, use jax.lax.stop_gradient on the "
-                        "call."
-                    )
-                differentiate = partial(gradients, check=partial(_refuse_bypass, given))
-                grads = pull_back(again, dout, sources, arrays, differentiate)
-                return jax.tree.map(to_numpy, again), grads
-
-        with recording():
-            return tree_like(inputs, self._checked(run, out))
-
-    def jvp(self, inputs: PyTree, tangents: PyTree, out: PyTree, /, **attributes: object) -> PyTree:
-        forward_ad = pytorch().autograd.forward_ad
-
-        def dual(x: np.ndarray, t: np.ndarray) -> Tensor:
-            y = (
-                forward_ad.make_dual(to_leaf_tensor(x), to_tensor(t))
-                if is_inexact(x)
-                else to_leaf_tensor(x)
-            )
-            return y.clone()
-
-        def tangent(y: Tensor) -> np.ndarray | None:
-            found = forward_ad.unpack_dual(y).tangent
-            return None if found is None else to_numpy(found)
-
-        def run() -> tuple[PyTree, PyTree]:
-            duals = jax.tree.leaves(jax.tree.map(dual, inputs, tangents))
-            with self._run(inputs, duals, attributes) as (again, given):
-                _refuse_bypass(given, again)
-                return jax.tree.map(to_numpy, again), jax.tree.map(tangent, again)
-
-        with recording(), forward_ad.dual_level():
-            return self._checked(run, out)
+class _TorchFunction(HostFunction):
+    def forward(self, inputs: Sequence[PyTree], attributes: Attributes) -> PyTree:
+        return super().forward(*gathered(inputs, attributes))
 
 
-def _cloned(tensors: PyTree) -> PyTree:
-    """Copies of the tensors, because autograd lets no function work in place on a leaf."""
-    return jax.tree.map(lambda x: x.clone(), tensors)
+def _bprop(
+    host: HostFunction, code: TorchCode, flags: Flags, /, *args: PyTree, **attributes: object
+) -> PyTree:
+    *inputs, out, dout = args
+    function, leaves, flags = _function(host, code, inputs, attributes, out, flags)
+    grads = function.pullback(flags, leaves, out, None, inexact_leaves(dout))[0]
+    # Concrete keywords, which are the last of `leaves`, are no inputs of the op.
+    return tree_like(tuple(inputs), grads[: len(jax.tree.leaves(inputs))])
 
 
-def _bypassed(outs: PyTree, given: Replacements) -> list[str]:
-    """The names of the parameters whose originals went into `outs`, although they were replaced."""
-    used = set(map(id, leaves(nodes(outs)))) if given else set()
-    return [name for name, (own, _) in given.items() if id(own) in used]
+def _jvp(
+    host: HostFunction,
+    code: TorchCode,
+    flags: Flags,
+    inputs: Sequence[PyTree],
+    tangents: PyTree,
+    out: PyTree,
+    /,
+    **attributes: object,
+) -> PyTree:
+    function, leaves, flags = _function(host, code, inputs, attributes, out, flags)
+    given = Layout.of(tuple(inputs), "inputs").flatten_derivative(tuple(tangents), "JAX")
+    moves = [*given, *[None] * (len(leaves) - len(given))]
+    return function.out.build_gradient(function.pushforward(flags, (leaves, out), (moves,), None))
 
 
-def _refuse_bypass(given: Replacements, outs: PyTree) -> None:
-    if names := _bypassed(outs, given):
-        raise _bypass_error(names[0])
+def _function(
+    host: HostFunction,
+    code: TorchCode,
+    inputs: Sequence[PyTree],
+    attributes: Attributes,
+    out: PyTree,
+    flags: Flags,
+) -> tuple["_Derivative", list[Value], Flags]:
+    """The function as the derivative of order 0, its arguments, and `flags` for those."""
+    inputs, attributes = gathered(inputs, attributes)
+    leaves, result = jax.tree.leaves(inputs), Layout.of(out, "out")
+    layout, results = Layout.of(inputs, "inputs"), Layout.of(inexact_leaves(out), "out")
+    flags = flags and [*flags, *[False] * (len(leaves) - len(flags))]
+    return _Derivative(host, code, layout, attributes, result, results), leaves, flags
 
 
-def _bypass_error(name: str) -> ValueError:
-    return ValueError(
-        f"The module used its own {name!r}, not the one given, through a closure or a tensor that "
-        "was computed from it earlier. Read the parameter from the module in forward."
-    )
+@dataclass(frozen=True)
+class _Derivative:
+    """The derivative that `chain` describes, as a function of `(args, out)`, and its rules.
+
+    `args` lists the leaves of the inputs, and then the cotangents or tangents of each link. `out`
+    is the function's result, and serves only to check that running it again gives the same.
+
+    Attributes:
+        results: The layout of this derivative's results, which are a list.
+    """
+
+    host: HostFunction
+    code: TorchCode
+    inputs: Layout
+    attributes: Attributes
+    out: Layout
+    results: Layout
+    chain: tuple[Link, ...] = ()
+
+    def pullback(
+        self, flags: Flags, args: list[Value], out: PyTree, _: PyTree, douts: list[Value]
+    ) -> tuple[list[Value], None]:
+        """The bprop, for the arguments that are flagged."""
+        perturbed = _perturbed(flags, args)
+        results = Layout.of(select(args, perturbed), "gradients")
+        grads = self._next(Link(True, perturbed), results, [*args, *douts], out)
+        return merge(perturbed, grads, [None] * len(args)), None
+
+    def pushforward(self, flags: Flags, point: PyTree, tangents: PyTree, _: PyTree) -> list[Value]:
+        """The jvp, for the arguments that are flagged."""
+        args, out = point
+        perturbed = _perturbed(flags, args)
+        moves = select(tangents[0], perturbed)
+        return self._next(Link(False, perturbed), self.results, [*args, *moves], out)
+
+    def _next(self, link: Link, results: Layout, args: list[Value], out: PyTree) -> list[Value]:
+        if not any(link.perturbed):
+            return [jnp.zeros(*slot) for slot in results.slots]
+        new = replace(self, chain=(*self.chain, link), results=results)
+        rules = _Selective(new.pullback), _Selective(new.pushforward)
+        arguments = {"args": args, "out": jax.lax.stop_gradient(out)}
+        return _call_op(_Definition(self.host.name, new._on_host, *rules), arguments, {})
+
+    def _on_host(self, args: list[Value], out: PyTree) -> list[Value]:
+        role = "bprop" if self.chain[0].reverse else "jvp"
+        source, count = self.host.source(role), len(self.inputs.slots)
+        perturbed = [any(link.perturbed[i] for link in self.chain) for i in range(count)]
+
+        def run(
+            rest: Iterator[np.ndarray], inputs: Layout, out: Layout, results: Layout
+        ) -> list[np.ndarray]:
+            result, point = out.take(rest), Point(inputs.take(rest), self.attributes, perturbed)
+            found = call_labelled(source, self.code.derivative, self.chain, point, result, [*rest])
+            return results.read_gradient(found, source)
+
+        layouts, leaves = [self.inputs, self.out, self.results], jax.tree.leaves((out, args))
+        return self.host.on_host(role, run, layouts, self.results.slots, leaves)
 
 
-def _plain(leaf: PyTree) -> PyTree:
-    """A plain tuple for a result such as that of `torch.max`, which JAX would take for a leaf."""
-    return tuple(leaf) if isinstance(leaf, tuple) else leaf
+def _perturbed(flags: Flags, args: list[Value]) -> tuple[bool, ...]:
+    return tuple(is_inexact(x) and (flags is None or flags[i]) for i, x in enumerate(args))

@@ -21,6 +21,12 @@ def nodes(outs: PyTree) -> Iterator[Node]:
             yield node
 
 
+def custom_nodes(outs: PyTree) -> list[Node]:
+    """Those of the `nodes` that belong to a custom `Function`."""
+    kind = pytorch().autograd.function.BackwardCFunction
+    return [node for node in nodes(outs) if isinstance(node, kind)]
+
+
 def leaves(graph: Iterable[Node]) -> list[Tensor]:
     """The tensors that these nodes accumulate gradients in."""
     return [node.variable for node in graph if type(node).__name__ == "AccumulateGrad"]
@@ -41,7 +47,7 @@ def gradients(
         check: Is called with `ys`, and with the results of each reentrant checkpoint.
     """
     autograd = pytorch().autograd
-    if not any(isinstance(node, autograd.function.BackwardCFunction) for node in nodes(ys)):
+    if not custom_nodes(ys):
         check(ys)
         return autograd.grad(ys, sources, dys, allow_unused=True)
     before = {id(x): (x, None) for x in sources}

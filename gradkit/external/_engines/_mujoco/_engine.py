@@ -1,32 +1,21 @@
-"""MuJoCo as an `Engine`.
-
-Each call restores MuJoCo's whole integration state from its arguments, so that it is pure. The
-adjoint multiplies the cotangents by a Jacobian, which it takes by finite differences per entry.
-"""
+"""MuJoCo as an `Engine`. Each call borrows a `Simulator`, so that several can run at once."""
 
 import copy
-from collections.abc import Callable, Mapping
+import threading
+from collections.abc import Callable
 from types import ModuleType
+from typing import Literal
 
 import jax
 import numpy as np
 
-from gradkit._core import PyTree, Value, is_inexact
+from gradkit._core import PyTree
 from gradkit.external._calls import import_extra
-from gradkit.external._engines._mujoco._fields import (
-    field_owner,
-    limits,
-    mutable_copy,
-    parameter_steps,
-    set_parameters,
-    tight_tolerance,
-)
+from gradkit.external._engines._mujoco._adjoint import AdjointSimulator
 from gradkit.external._engines._mujoco._inertia import MjData, MjModel
-from gradkit.external._engines._mujoco._jacobian import jacobian
+from gradkit.external._engines._mujoco._simulator import Settings
+from gradkit.external._engines._mujoco._threads import Threads
 from gradkit.external._layout import inexact_leaves
-
-_STATE = ("qpos", "qvel", "act", "time", "warmstart")
-_CONTROLS = ("ctrl", "qfrc_applied", "xfrc_applied", "mocap_pos", "mocap_quat", "eq_active")
 
 
 class MujocoEngine:
@@ -47,7 +36,11 @@ class MujocoEngine:
         substeps: The number of calls of `mj_step` in one step.
         observe: `observe(model, data)` returns the observation after a step, as a pytree of
             arrays. By default it is `data.sensordata`.
-        eps: The step of the finite differences, relative to the size of each number.
+        eps: The step of the finite differences, relative to the size of each large number.
+        threads: The most threads that share the examples of a `vmap`, by default one for each core.
+            The results do not depend on it.
+        unstable: What a step does if MuJoCo finds the simulation unstable. With "nan", that example
+            gets NaN for its state, its observation and its gradient, and the others go on.
     """
 
     def __init__(
@@ -57,8 +50,10 @@ class MujocoEngine:
         substeps: int = 1,
         observe: Callable[[MjModel, MjData], PyTree] | None = None,
         eps: float = 1e-6,
+        threads: int | None = None,
+        unstable: Literal["raise", "nan"] = "raise",
     ) -> None:
-        self._mj = mj = import_extra("mujoco", "mujoco")
+        mj = import_extra("mujoco", "mujoco")
         if not isinstance(model, mj.MjModel):
             raise TypeError(
                 f"MujocoEngine takes a mujoco.MjModel, but got {type(model).__name__}. Make one "
@@ -67,164 +62,61 @@ class MujocoEngine:
         if not isinstance(substeps, (int, np.integer)) or substeps < 1 or not eps > 0:
             raise ValueError(f"substeps and eps must be positive, but are {substeps!r}, {eps!r}.")
         _check_supported(mj, model)
-        self._model, self._substeps, self._eps = copy.copy(model), substeps, eps
-        self._variants: dict[tuple[str, ...], MjModel] = {(): self._model}
-        self._datas: dict[int, MjData] = {}
-        self._data = self._data_of(self._model)
-        self._observe = observe or (lambda model, data: data.sensordata)
-        self._observes = observe is not None or model.nsensordata > 0
-
-        # Only the whole of this vector restores a simulation bit for bit.
-        self._whole = int(mj.mjtState.mjSTATE_INTEGRATION)
-        self._blank = self._vector()
-        self._spans = {name: self._span(name) for name in (*_STATE, *_CONTROLS)}
-        self._state_indices = np.r_[tuple(self._spans[name] for name in _STATE)]
-        mj.mj_forward(self._model, self._data)
-        self.obs_like = jax.tree.map(np.array, self._observe(self._model, self._data))
+        if unstable not in ("raise", "nan"):
+            raise ValueError(f'unstable must be "raise" or "nan", but is {unstable!r}.')
+        if threads is not None and (not isinstance(threads, (int, np.integer)) or threads < 1):
+            raise ValueError(f"threads must be a positive integer or None, but is {threads!r}.")
+        observe = observe and _one_at_a_time(observe)
+        self._settings = Settings(
+            copy.copy(model), substeps, observe, eps, unstable == "nan", Threads(threads)
+        )
+        self._idle = [AdjointSimulator(self._settings)]
+        self.obs_like = self._idle[0].obs_like
         if any(x.dtype != np.float64 for x in inexact_leaves(self.obs_like)):
             raise TypeError("observe must return float64, since its results are differenced.")
 
     def init(self) -> dict[str, np.ndarray]:
         """Returns the first state: the model's `qpos0`, at rest."""
-        return self._state(self._blank)
+        return self._borrowing(AdjointSimulator.init)
 
     def step(self, state: PyTree, inputs: PyTree) -> tuple[PyTree, PyTree]:
         """Returns the next state and its observation. Both are NaN if an argument is not finite."""
-        model, start, fields = self._loaded(state, inputs)
-        if not _is_finite(start, *fields.values()):
-            lost = jax.tree.map(lambda x: x * np.nan if is_inexact(x) else x, self.obs_like)
-            return self._state(start * np.nan), lost
-        after = self._advanced(model, start, self._observes)
-        self._check_warnings()
-        return self._state(after), jax.tree.map(np.array, self._observe(model, self._data))
+        return self._borrowing(AdjointSimulator.step, state, inputs)
 
     def step_vjp(
         self, state: PyTree, inputs: PyTree, d_state: PyTree, d_obs: PyTree
     ) -> tuple[PyTree, PyTree]:
-        """Returns the gradients of `state` and `inputs`, at a cost of two steps for each number."""
-        model, start, fields = self._loaded(state, inputs)
-        observes = any(d.any() for d in inexact_leaves(d_obs))
-        douts = [*(d_state[name] for name in _STATE), *inexact_leaves(d_obs if observes else None)]
-        finite, data = _is_finite(start, *fields.values()), self._data
-        # These show which side of a limit is the inside, and have no weight of their own.
-        clamped = [data.act, data.actuator_force, data.qfrc_actuator]
-        count_clamped = sum(x.size for x in clamped)
-        weights = np.concatenate([np.zeros(count_clamped), *douts], axis=None)
+        """Returns the gradients of `state` and `inputs`, at up to two steps for each number."""
+        return self._borrowing(AdjointSimulator.step_vjp, state, inputs, d_state, d_obs)
 
-        def results() -> np.ndarray:
-            parts = [self._advanced(model, start, observes)[self._state_indices]]
-            if observes:
-                seen = map(np.asarray, jax.tree.leaves(self._observe(model, data)))
-                parts += filter(is_inexact, seen)
-            return np.concatenate([*clamped, *parts], axis=None)
+    def _borrowing(self, method: Callable[..., PyTree], *args: PyTree) -> PyTree:
+        try:
+            simulator = self._idle.pop()
+        except IndexError:
+            simulator = AdjointSimulator(self._settings)
+        try:
+            return method(simulator, *args)
+        finally:
+            self._idle.append(simulator)
 
-        def by_entry(name: str) -> np.ndarray:
-            x = start[self._spans[name]]
-            steps = self._eps * np.maximum(np.abs(x), 1.0)
-            return jacobian(results, x, middle, steps, limits(model, name, x), count_clamped)
+    def _for_each(self, method: str, fn: Callable[[int], None], count: int) -> None:
+        """Runs `fn(i)`, which calls `method`, for each example of a batch. A `Scene` calls this."""
+        own = getattr(getattr(self, method), "__func__", None) is getattr(MujocoEngine, method, 0)
+        if own:
+            return self._settings.threads.for_each(method, fn, count)
+        for i in range(count):  # a subclass's method need not be safe on several threads
+            fn(i)
 
-        def by_parameter(name: str) -> np.ndarray:
-            def with_parameter() -> np.ndarray:
-                self._set(model, {name: fields[name]})
-                return results()
 
-            x = fields[name].reshape(-1)
-            steps = parameter_steps(model, name, x, self._eps)
-            found = jacobian(with_parameter, x, middle, steps, limits(model, name, x))
-            self._set(model, {name: fields[name]})
-            return found
+def _one_at_a_time(observe: Callable[..., PyTree]) -> Callable[..., PyTree]:
+    """`observe`, with its results copied before the next call, since it may reuse a buffer."""
+    lock = threading.Lock()
 
-        def gradient(name: str, like: Value) -> np.ndarray:
-            if not (finite and like.size):
-                return np.full_like(like, np.nan)
-            slopes = (by_parameter if name in fields else by_entry)(name) @ weights
-            return slopes.astype(like.dtype).reshape(like.shape)
+    def locked(model: MjModel, data: MjData) -> PyTree:
+        with lock:
+            return jax.tree.map(np.array, observe(model, data))
 
-        # The warm start has no effect, unless the solver runs out of iterations.
-        names = _STATE if finite and self._runs_out(model, start) else _STATE[:-1]
-        given = _named(inputs).items()
-        with tight_tolerance(model):
-            middle = results() if finite else weights
-            d_state = {"warmstart": None} | {name: gradient(name, state[name]) for name in names}
-            grads = {name: gradient(name, x) if is_inexact(x) else None for name, x in given}
-        self._check_warnings()
-        return d_state, grads if isinstance(inputs, Mapping) else grads.get("ctrl")
-
-    def _loaded(
-        self, state: PyTree, inputs: PyTree
-    ) -> tuple[MjModel, np.ndarray, dict[str, np.ndarray]]:
-        """A model with the parameters among `inputs`, the state vector, and those parameters."""
-        start, fields = self._blank.copy(), {}
-        for name in _STATE:
-            start[self._spans[name]] = state[name]
-        for name, value in _named(inputs).items():
-            if name in _CONTROLS:
-                start[self._spans[name]] = _fitted(name, value, getattr(self._data, name)).ravel()
-            elif (owner := field_owner(self._model, name)) is not None:
-                fields[name] = _fitted(name, value, getattr(owner, name))
-            else:
-                raise ValueError(
-                    f"The input {name!r} is none of {', '.join(_CONTROLS)}, and no floating-point "
-                    "field of the model or of model.opt."
-                )
-        # Each set of parameters has a copy of the model, so that none leaks into another step.
-        if (key := tuple(sorted(fields))) not in self._variants:
-            self._variants[key] = mutable_copy(self._model, key)
-        self._data = self._data_of(self._variants[key])
-        self._data.warning.number[:] = 0
-        if fields and _is_finite(*fields.values()):
-            self._set(self._variants[key], fields)
-        return self._variants[key], start, fields
-
-    def _set(self, model: MjModel, fields: Mapping[str, np.ndarray]) -> None:
-        self._mj.mj_setState(model, self._data, self._blank, self._whole)
-        set_parameters(model, self._data, fields, self._model)
-
-    def _data_of(self, model: MjModel) -> MjData:
-        """Models whose inertia matrices have as many entries can share their data."""
-        if model.nC not in self._datas:
-            self._datas[model.nC] = self._mj.MjData(model)
-        return self._datas[model.nC]
-
-    def _advanced(self, model: MjModel, start: np.ndarray, observes: bool) -> np.ndarray:
-        self._mj.mj_setState(model, self._data, start, self._whole)
-        self._mj.mj_step(model, self._data, self._substeps)
-        after = np.empty_like(start)
-        self._mj.mj_getState(model, self._data, after, self._whole)
-        if observes:  # mj_step leaves sensors and positions as they were before it moved
-            self._mj.mj_forward(model, self._data)
-        return after
-
-    def _runs_out(self, model: MjModel, start: np.ndarray) -> bool:
-        self._mj.mj_setState(model, self._data, start, self._whole)
-        for _ in range(self._substeps):
-            self._mj.mj_step(model, self._data)
-            if self._data.nefc and self._data.solver_niter.max() >= model.opt.iterations:
-                return True
-        return False
-
-    def _check_warnings(self) -> None:
-        """MuJoCo would go on, after resetting the simulation or dropping contacts."""
-        if (counts := self._data.warning.number).any():
-            name = self._mj.mjtWarning(int(counts.argmax())).name
-            raise FloatingPointError(
-                f"MuJoCo warned {name}, so the step is not valid. If the simulation is unstable, "
-                "use a shorter timestep or smaller inputs."
-            )
-
-    def _vector(self) -> np.ndarray:
-        vector = np.empty(self._mj.mj_stateSize(self._model, self._whole))
-        self._mj.mj_getState(self._model, self._data, vector, self._whole)
-        return vector
-
-    def _span(self, name: str) -> slice:
-        bit = int(getattr(self._mj.mjtState, f"mjSTATE_{name.upper()}"))
-        first = self._mj.mj_stateSize(self._model, self._whole & (bit - 1))
-        return slice(first, first + self._mj.mj_stateSize(self._model, bit))
-
-    def _state(self, vector: np.ndarray) -> dict[str, np.ndarray]:
-        state = {name: vector[self._spans[name]].copy() for name in _STATE}
-        return state | {"time": state["time"].reshape(())}
+    return locked
 
 
 def _check_supported(mj: ModuleType, model: MjModel) -> None:
@@ -235,20 +127,3 @@ def _check_supported(mj: ModuleType, model: MjModel) -> None:
             "This model has state beyond qpos, qvel and act, which MujocoEngine cannot "
             "differentiate: delays, plugin state, plasticity or sleeping bodies."
         )
-
-
-def _named(inputs: PyTree) -> Mapping[str, np.ndarray]:
-    if isinstance(inputs, (tuple, list)):
-        raise TypeError("The inputs must be one array, which is ctrl, or a dict of arrays.")
-    return {} if inputs is None else inputs if isinstance(inputs, Mapping) else {"ctrl": inputs}
-
-
-def _fitted(name: str, value: Value, like: Value) -> np.ndarray:
-    array, shape = np.array(value, np.float64, order="C"), np.shape(like)
-    if array.shape != shape and not (array.ndim == 0 and np.size(like) == 1):
-        raise ValueError(f"The input {name!r} must have shape {shape}, but has {array.shape}.")
-    return array.reshape(shape)
-
-
-def _is_finite(*arrays: np.ndarray) -> bool:
-    return all(np.isfinite(x).all() for x in arrays)

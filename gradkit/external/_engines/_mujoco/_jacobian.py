@@ -31,49 +31,56 @@ class Limits(NamedTuple):
 def jacobian(
     fn: Callable[[], np.ndarray],
     x: np.ndarray,
+    entries: np.ndarray,
     middle: np.ndarray,
     steps: np.ndarray,
     limits: Limits,
     clamped: int = 0,
 ) -> np.ndarray:
-    """The derivatives (n, m) of `fn()` by `x` (n,), an array that `fn` reads when called.
+    """The derivatives (n, m) of `fn()` by n `entries` of `x`, a vector that `fn` reads when called.
 
     Args:
         middle: `fn()` at `x` itself, (m,).
-        steps: The step of the differences for each entry, (n,).
+        steps: The step of the differences for each entry of `x`.
         clamped: The number of leading results that are constant beyond a limit. A kink in one of
             them gets the slope of the side where it varies, and any other kink the mean of both.
     """
 
     def at(i: int, value: float) -> np.ndarray:
-        kept, x[i] = x[i], value
+        x[entries[i]] = value
         result = fn()
-        x[i] = kept
+        x[entries[i]] = kept[i]
         return result
 
-    low, high, start = limits
-    steps = step_taken(start, steps)
+    low, high, start = (part[entries] for part in limits)
+    kept, steps = x[entries], step_taken(start, steps[entries])
     inside = (low <= start) & (start <= high)
     inwards = inside * ((start - steps < low).astype(int) - (start + steps > high))
-    up, down = np.zeros((2, x.size, middle.size))
+    up, down = np.zeros((2, entries.size, middle.size))
     for i, (value, step, sign) in enumerate(np.c_[start, steps, inwards].tolist()):
         if sign:
-            first, step = middle if value == x[i] else at(i, value), sign * step
+            first, step = middle if value == kept[i] else at(i, value), sign * step
             near, far = (one_sided(at(i, value + h), first, h) for h in (step, 2 * step))
             up[i] = down[i] = extrapolated(far, near, 2, 1)
         else:
             up[i] = one_sided(at(i, value + step), middle, step)
             down[i] = one_sided(at(i, value - step), middle, -step)
 
-    size = np.abs(up) + np.abs(down)
-    # Curvature and rounding make the sides differ by less than this.
-    slack = 1e-3 * size + 1e-6 * size.max(1, keepdims=True)
-    slack += 100 * _EPS * np.abs(middle) / steps[:, None]
-    slopes, apart = (up + down) / 2, np.abs(up - down) > slack
+    slopes, apart = (up + down) / 2, sides_disagree(up, down, middle, steps[:, None])
     for i in np.flatnonzero(apart.any(1)).tolist():
         wider = [one_sided(at(i, start[i] + h), middle, h) for h in (2 * steps[i], -2 * steps[i])]
         slopes[i] = _across_kink(np.stack([up[i], down[i]]), np.stack(wider), apart[i], clamped)
     return slopes
+
+
+def sides_disagree(
+    up: np.ndarray, down: np.ndarray, middle: np.ndarray, steps: np.ndarray | float
+) -> np.ndarray:
+    """Where the two sides' quotients (n, m) differ by more than curvature and rounding explain."""
+    size = np.abs(up) + np.abs(down)
+    slack = 1e-3 * size + 1e-6 * size.max(1, keepdims=True)
+    slack += 100 * _EPS * np.abs(middle) / steps
+    return np.abs(up - down) > slack
 
 
 def _across_kink(near: np.ndarray, far: np.ndarray, apart: np.ndarray, clamped: int) -> np.ndarray:

@@ -1,0 +1,202 @@
+"""Second derivatives, array keywords and batches through PyTorch, against JAX and `torch.func`."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.scipy.sparse.linalg import cg
+
+from gradkit import external
+from tests.external.engines import FAILURE
+from tests.external.second_order import HVPS
+from tests.helpers import assert_close, normal, score
+
+torch = pytest.importorskip("torch")
+F = torch.nn.functional
+
+RNG = np.random.default_rng(0)
+X, V = normal(RNG, 4, 4), normal(RNG, 4, 4)
+MASK = np.triu(np.ones((4, 4), bool), 1)
+
+
+def tensor(x):
+    return torch.tensor(np.asarray(x))
+
+
+@pytest.mark.parametrize("how", HVPS)
+def test_second_derivatives_in_a_checkpointed_scan(how):
+    def product(lib, wrap):
+        cell = wrap(lambda w, h, i: (lib.tanh(w @ h) * abs(h[i] + 1j * w[0]), i + 1))
+
+        def loss(w):
+            step = jax.checkpoint(lambda h, i: (cell(w, h, i)[0],) * 2)
+            return score(lax.scan(step, V[0], jnp.array([1, 3]))[1])
+
+        return jax.jit(lambda w: HVPS[how](loss, w, V))(X / 2)
+
+    assert_close(product(torch, external.from_torch), product(jnp, lambda f: f))
+
+
+def test_a_third_derivative_with_complex_numbers():
+    def third(f):
+        return jax.jit(jax.jacfwd(jax.jacrev(jax.jacfwd(lambda x: score(f(x * (1 + 0.5j)))))))(
+            X[0, :2]
+        )
+
+    got = third(external.from_torch(lambda z: torch.sin(z) * z.conj()))
+    assert_close(got, third(lambda z: jnp.sin(z) * z.conj()))
+
+
+MODULES = {
+    "attention": lambda: (torch.nn.TransformerEncoderLayer(4, 2, 8, 0, "gelu"), {"src_mask": MASK}),
+    "lstm": lambda: (torch.nn.LSTM(4, 3), {}),
+}
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_a_modules_hessian_is_the_slope_of_pytorchs_gradient(name):
+    torch.manual_seed(0)
+    module, keywords = MODULES[name]()
+    f, x = external.from_torch(module), jnp.stack([X, V], 1)
+    params, move = f.params, jax.tree.map(lambda p: normal(RNG, *p.shape), f.params)
+
+    def product(how, keywords):
+        return HVPS[how](
+            lambda p: jnp.sin(jax.tree.leaves(f(p, x, **keywords))[0]).sum(), params, move
+        )
+
+    got = [
+        jax.jit(product, static_argnums=0)(how, keywords) for how in ("jvp of grad", "grad of grad")
+    ]
+
+    def gradient(step):
+        moved = {
+            k: (tensor(p).double() + step * tensor(move[k]).double()).requires_grad_()
+            for k, p in params.items()
+        }
+        out = torch.func.functional_call(
+            module, moved, tensor(x).double(), jax.tree.map(tensor, keywords)
+        )
+        grads = torch.autograd.grad(jax.tree.leaves(out)[0].sin().sum(), list(moved.values()))
+        return np.concatenate(grads, axis=None)
+
+    want = (gradient(1e-5) - gradient(-1e-5)) / 2e-5
+    for found in got:
+        assert_close(np.concatenate([found[k] for k in params], axis=None), want)
+
+
+def custom(backward, saved=lambda x: x, forward=torch.sin):
+    class Custom(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(saved(x))
+            return forward(x)
+
+    Custom.backward = staticmethod(backward)
+    op = external.from_torch(Custom.apply)
+    return lambda x: (op(x) ** 2).sum()
+
+
+def exact(ctx, d):
+    return d * ctx.saved_tensors[0].cos()
+
+
+def times_saved(ctx, d):
+    return d * ctx.saved_tensors[0]
+
+
+@pytest.mark.parametrize("how", ["grad of grad", "jvp of grad"])
+def test_a_custom_function_is_right_or_refused(how):
+    assert_close(HVPS[how](custom(exact), X, V), 2 * jnp.cos(2 * X) * V)
+    relu = custom(times_saved, lambda x: (x > 0).float(), torch.relu)
+    assert_close(HVPS[how](relu, X, V), 2 * (X > 0) * V)
+    assert_close(HVPS[how](custom(lambda ctx, d: d, forward=torch.sign), X, V), 2 * V)
+    faults = [
+        (
+            custom(torch.autograd.function.once_differentiable(exact)),
+            "Custom is not differentiable",
+        ),
+        (custom(lambda ctx, d: exact(ctx, d).detach()), "Custom is not differentiable"),
+        (custom(times_saved, torch.cos), "Custom seems to use values that autograd did not"),
+    ]
+    for loss, message in faults:
+        assert_close(jax.grad(loss)(X), jnp.sin(2 * X))
+        with pytest.raises(FAILURE, match=message):
+            HVPS[how](loss, X, V)
+
+
+def test_a_reentrant_checkpoint_is_refused_at_second_order():
+    from torch.utils.checkpoint import checkpoint
+
+    def loss(reentrant):
+        f = external.from_torch(lambda x: checkpoint(torch.sin, x, use_reentrant=reentrant))
+        return lambda x: f(x).sum()
+
+    assert_close(HVPS["jvp of grad"](loss(False), X, V), -jnp.sin(X) * V)
+    with pytest.raises(FAILURE, match="use_reentrant=False"):
+        HVPS["grad of grad"](loss(True), X, V)
+
+
+def test_array_keywords_are_tensors_and_have_gradients():
+    def attention(q, attn_mask, scale):
+        scores = q @ q.T * scale
+        scores = (
+            jnp.where(attn_mask, scores, -jnp.inf)
+            if attn_mask.dtype == bool
+            else scores + attn_mask
+        )
+        return jax.nn.softmax(scores) @ q
+
+    def results(f):
+        def loss(q, mask):
+            return score(f(q, attn_mask=mask, scale=0.5))
+
+        both = jax.grad(loss, (0, 1))
+        return (
+            [jax.grad(loss)(X, mask) for mask in (~MASK, jnp.where(MASK, -jnp.inf, 0))],
+            jax.jit(jax.vmap(jax.grad(loss), (None, 0)))(X, jnp.stack([~MASK, ~MASK.T])),
+            jax.jit(lambda *xs: jax.jvp(both, xs, xs))(X, V),
+        )
+
+    f = external.from_torch(
+        lambda q, **options: F.scaled_dot_product_attention(*[q[None, None]] * 3, **options)[0, 0],
+        out_like=lambda q, *, attn_mask, scale: q,
+    )
+    assert_close(results(f), results(attention))
+
+
+def test_keywords_that_refuse_gradients_or_hold_other_things():
+    labels, weight = jnp.array([0, 2, 1, 1]), jnp.abs(V[0])
+    loss = external.from_torch(F.cross_entropy)
+    got = jax.jit(jax.grad(lambda x, w: loss(x, labels, weight=w, reduction="sum")))(X, weight)
+    assert_close(got, (jax.nn.softmax(X) - jnp.eye(4)[labels]) * weight[labels, None])
+
+    def fn(x, *, a, parts):
+        assert parts["how"] == ("scale", 2) and parts["own"] is own
+        return x * a.exp() * parts["by"].sin()
+
+    f, own = external.from_torch(fn), torch.ones(1)
+    got = jax.grad(
+        lambda b: f(X, a=np.asarray(V), parts={"by": b, "how": ("scale", 2), "own": own}).sum()
+    )(X)
+    assert_close(got, X * jnp.exp(V) * jnp.cos(X))
+
+
+def test_a_batched_function_and_a_linear_one():
+    sizes = []
+    f = external.from_torch(lambda x: sizes.append(len(x)) or x.softmax(1), batched=True)
+
+    def product(f):
+        return HVPS["jvp of grad"](lambda x: score(jax.vmap(f)(x)), X, V)
+
+    assert_close(product(f), product(jax.nn.softmax))
+    assert set(sizes[1:]) == {4}
+    with pytest.raises(ValueError, match="without vmap"):
+        external.from_torch(torch.nn.Linear(1, 1), batched=True)
+
+    matrix, mv = X @ X.T + jnp.eye(4), external.from_torch(torch.mv, linear=True)
+    got = jax.jit(jax.grad(lambda b, a: score(cg(lambda x: mv(a, x), b, tol=1e-7)[0])))(
+        V[0], matrix
+    )
+    assert_close(got, jax.grad(lambda b: score(jnp.linalg.solve(matrix, b)))(V[0]))
