@@ -42,6 +42,7 @@ from gradkit._core._host import (
     owner_thread,
     owner_threads,
 )
+from gradkit._core._progress import progress_bar
 from gradkit._core._settings import positive, setting, spread
 from gradkit._core._sharding import sharded_alike, unsharded
 from gradkit._core._source import (
@@ -101,6 +102,7 @@ __all__ = [
     "owner_threads",
     "plain_estimates",
     "positive",
+    "progress_bar",
     "same_structure",
     "select",
     "setting",

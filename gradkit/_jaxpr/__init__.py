@@ -20,6 +20,7 @@ from gradkit._jaxpr._compat.conventions import (
     runs_backward,
     wrapped_functions,
 )
+from gradkit._jaxpr._compat.equinox import carries_its_step, is_inner_level
 from gradkit._jaxpr._compat.frames import (
     custom_call_of,
     enclosing_definitions,
@@ -28,6 +29,7 @@ from gradkit._jaxpr._compat.frames import (
     origin_of,
     stack_of,
 )
+from gradkit._jaxpr._compat.in_numpy import bind_concrete, fits_numpy
 from gradkit._jaxpr._compat.versions import (
     Params,
     closed,
@@ -44,6 +46,7 @@ from gradkit._jaxpr._compat.versions import (
 from gradkit._jaxpr._control_flow import (
     Call,
     Cond,
+    ControlFlow,
     Opaque,
     Scan,
     Solve,
@@ -133,6 +136,7 @@ __all__ = [
     "Atom",
     "Call",
     "Cond",
+    "ControlFlow",
     "Derived",
     "Dims",
     "Graph",
@@ -163,10 +167,12 @@ __all__ = [
     "batch_first",
     "batch_of_one",
     "bind",
+    "bind_concrete",
     "bodies",
     "callee",
     "calling_lines",
     "can_be_own",
+    "carries_its_step",
     "check_linear",
     "closed",
     "closure",
@@ -182,6 +188,7 @@ __all__ = [
     "edited",
     "enclosing_definitions",
     "evaluate",
+    "fits_numpy",
     "follow_axes",
     "from_caller",
     "has_mosaic_gpu",
@@ -193,6 +200,7 @@ __all__ = [
     "instantiate_zeros",
     "is_for_jax_itself",
     "is_from_collective",
+    "is_inner_level",
     "is_jax_function",
     "is_linear_input",
     "is_own",

@@ -19,7 +19,16 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
 from gradkit._core import Aval, Value
 from gradkit._jaxpr._compat.conventions import name_of
-from gradkit._jaxpr._control_flow import Call, Cond, Opaque, Scan, Solve, While, control_flow
+from gradkit._jaxpr._control_flow import (
+    Call,
+    Cond,
+    ControlFlow,
+    Opaque,
+    Scan,
+    Solve,
+    While,
+    control_flow,
+)
 from gradkit._jaxpr._evaluate import Atom, Path
 from gradkit._jaxpr._lines import line_of
 
@@ -60,9 +69,13 @@ class Interpreter(ABC, Generic[V]):
             self.path = outer
         return read(jaxpr.outvars)
 
+    def node(self) -> ControlFlow | None:
+        """What kind of call or loop the equation is, or None if it holds no program."""
+        return control_flow(self.eqn)
+
     def equation(self, args: list[V]) -> Sequence[V]:
         """Hands the equation to the method for its kind."""
-        match node := control_flow(self.eqn):
+        match node := self.node():
             case None:
                 return self.primitive(args)
             case Call():

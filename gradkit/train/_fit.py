@@ -15,7 +15,7 @@ import jax
 import optax
 from jax import Array
 
-from gradkit._core import PyTree
+from gradkit._core import PyTree, progress_bar
 from gradkit.train._batches import Batches
 from gradkit.train._carry import CarryGuard
 from gradkit.train._checkpoints import Checkpoints
@@ -23,7 +23,7 @@ from gradkit.train._failure import non_finite_error
 from gradkit.train._inputs import check_arguments, check_count, check_options
 from gradkit.train._interrupts import Terminated, end_process
 from gradkit.train._loss import Loss
-from gradkit.train._monitor import Monitor, progress_bar
+from gradkit.train._monitor import Monitor
 from gradkit.train._outline import types_of
 from gradkit.train._placement import Placement
 from gradkit.train._results import FitResult
@@ -143,7 +143,8 @@ def fit(
             start, length = len(history), length_hint(batches)
             limits = [n for n in (length and first + length, steps) if n]
             show = progress and not (shared and jax.process_index())
-            bar = stack.enter_context(progress_bar(min(limits, default=None), show))
+            total = min(limits, default=None)
+            bar = stack.enter_context(progress_bar(total=total, disable=not show, unit="step"))
             monitor = Monitor(history, bar, trainer)
             run = Run(trainer, source, monitor, checkpoints, guard)
             try:

@@ -23,14 +23,6 @@ _MOST_SHOWN = 4
 _LONG_STALL = 20
 
 
-def progress_bar(total: int | None, show: bool) -> Any:
-    with warnings.catch_warnings():
-        # Without ipywidgets tqdm warns, and then draws a bar of text, which does as well.
-        warnings.filterwarnings("ignore", "IProgress not found")
-        from tqdm.auto import tqdm
-    return tqdm(total=total, disable=not show, unit="step")
-
-
 class Monitor:
     """Adds steps to a history, up to the first one that ends the run.
 

@@ -83,6 +83,11 @@ def runs_backward(path: Sequence[JaxprEqn]) -> bool:
     return scopes.rfind("transpose(") > scopes.rfind("rematted_computation")
 
 
+def has_scope(eqn: JaxprEqn, name: str) -> bool:
+    """Whether an equation lies in a scope that another library has given this name."""
+    return name in _scopes(eqn)
+
+
 def _scopes(eqn: JaxprEqn) -> str:
     return str(eqn.source_info.name_stack)
 

@@ -19,11 +19,14 @@ from gradkit.diagnose._arguments import Arguments, loss_of
 from gradkit.diagnose._nan import _labels
 from gradkit.diagnose._nan._explain import Birth, explain
 from gradkit.diagnose._nan._follow import Follower
+from gradkit.diagnose._nan._progress import shown
 from gradkit.diagnose._nan._report import NanReport
 from gradkit.diagnose._nan._sites import Gradient
 
 
-def find_nan(loss: Callable[..., Any], *args: Any, returns_grads: bool = False) -> NanReport | None:
+def find_nan(
+    loss: Callable[..., Any], *args: Any, returns_grads: bool = False, progress: bool = True
+) -> NanReport | None:
     """Finds the line that made the NaN or infinity in a loss or its gradient.
 
     Values that are masked away before they reach either are ignored. An overflow that later
@@ -33,6 +36,7 @@ def find_nan(loss: Callable[..., Any], *args: Any, returns_grads: bool = False) 
         loss: A function for which `loss(*args)` is a loss, or a tuple that begins with one.
         *args: Any pytrees. The gradient is taken with respect to the first.
         returns_grads: Whether `loss` returns `(its usual result, grads)` itself, as in `gk.fit`.
+        progress: Whether a search that takes more than a few seconds says what it is doing.
 
     Returns:
         None if the loss and its gradient are finite, or else a report.
@@ -60,18 +64,28 @@ def find_nan(loss: Callable[..., Any], *args: Any, returns_grads: bool = False) 
         return [loss_of(result), *(grad for _, grad in grads)]
 
     def report(birth: Birth, gradient: Gradient | None = None) -> NanReport:
+        status.stage = "describing the fault"
         return explain(birth, arguments, definition(loss), forward, gradient)
 
-    with jax.debug_nans(False), jax.debug_infs(False), jax.numpy_rank_promotion("allow"):
+    with (
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+        jax.numpy_rank_promotion("allow"),
+        shown(progress) as status,
+    ):
         program = trace(outputs, map(jax.typeof, values))
         if any(eqn in kinds.REFERENCE_ACCESSES for eqn in differentiated(program.eqns)):
             raise NotImplementedError("find_nan cannot follow values through a jax.Ref.")
-        forward = Follower(program, values)
+        forward = Follower(program, values, status)
+        status.stage = "searching the loss"
         if birth := _search(forward, ["the loss", *names]):
             return report(birth)
+        status.stage = "tracing the gradient"
         gradient = None if returns_grads else _differentiated(program, perturbed)
-        if gradient and (birth := _search(Follower(gradient.program, values), names)):
+        status.stage = "searching the gradient"
+        if gradient and (birth := _search(Follower(gradient.program, values, status), names)):
             return report(birth, gradient)
+        status.stage = "confirming under jit that all is finite"
         _confirm(program, values, perturbed if gradient else [False] * len(perturbed))
     return None
 
@@ -86,6 +100,7 @@ def _search(follower: Follower, names: Sequence[str]) -> Birth | None:
     chosen = slice(1) if names[0] == "the loss" and stamps[0] is not None else slice(None)
     number = _labels.blame(outs[chosen])
     assert number is not None
+    follower.progress.stage = "finding the element"
     outs, visit = follower.run(number)
     return Birth(number, visit, _labels.blame(outs[chosen]) or 0, names[stamps.index(number)])
 

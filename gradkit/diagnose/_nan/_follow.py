@@ -1,39 +1,52 @@
-"""Run a program with labels beside its values.
+"""Follow labels through a program on concrete values, and record one operation on the way.
 
-Outside loops this goes one operation at a time, and finite arrays carry no labels. Each loop is
-compiled whole, and holds one step's intermediates at a time.
+This goes one operation at a time, and finite arrays carry no labels. Compiling costs far more than
+running an operation once, so a loop is compiled only if it is long, in one of two ways:
+
+- Without labels, to skip the iterations that cannot change them. Those are the ones whose results
+  are finite, and those that only carry the same faults along.
+- With labels, if they keep changing. This takes several times as long to compile.
+
+Either way, only one iteration's intermediates are held at a time.
 """
 
+from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any, NamedTuple
+from functools import cache, partial
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
+from jax.extend.core import ClosedJaxpr, JaxprEqn
 
-from gradkit._core import Aval, Leaves, Value, is_inexact, is_key
+from gradkit._core import Leaves, Value, is_key
 from gradkit._jaxpr import (
     Cond,
-    Interpreter,
-    Opaque,
+    ControlFlow,
     Path,
     Scan,
-    Solve,
     While,
-    bind,
-    evaluate,
-    kinds,
+    bind_concrete,
+    carries_its_step,
+    control_flow,
+    nested,
 )
 from gradkit.diagnose._nan import _labels
-from gradkit.diagnose._nan._inherit import inherited, moved
+from gradkit.diagnose._nan._inherit import may_drop
 from gradkit.diagnose._nan._labels import Labelled
+from gradkit.diagnose._nan._loop_state import LoopState
+from gradkit.diagnose._nan._progress import Progress
+from gradkit.diagnose._nan._skip import skipper
 from gradkit.diagnose._nan._step_mark import step_mark_p
+from gradkit.diagnose._nan._walk import NEVER, Walk, iterate
 
-_NEVER = np.iinfo(np.int32).max
+# Compiling a loop takes about as long as following this many of its iterations.
+_WITHOUT_LABELS = 24
+_WITH_LABELS = 96
+# A fault gets this many iterations to spread, before a long loop is compiled with labels.
+_TO_SPREAD = 8
 
 
 @dataclass(frozen=True)
@@ -41,7 +54,7 @@ class Visit:
     """One run of one equation.
 
     Attributes:
-        counts: How many iterations each loop on the path had done.
+        counts: How many iterations each loop on the path had done, or the step that it carries.
         steps: For each while loop that marks its steps, by its site, the step that this is part of.
     """
 
@@ -52,124 +65,48 @@ class Visit:
     steps: dict[int, int] = field(default_factory=dict)
 
 
-class _Kept(NamedTuple):
-    """The state in which one iteration of a loop began."""
-
-    done: Value
-    clock: Value
-    carry: list[Labelled]
-
-
 class Follower:
     """Runs one program, any number of times."""
 
-    def __init__(self, program: ClosedJaxpr, args: Leaves) -> None:
-        self.program, self._args = program, args
-        self._compiled: dict[JaxprEqn, Callable[..., Any]] = {}
+    def __init__(self, program: ClosedJaxpr, args: Leaves, progress: Progress) -> None:
+        self.program, self.progress, self._args = program, progress, args
+        # Some calls are traced anew each time that they are opened.
+        self.node = node = cache(control_flow)
+        self.size = cache(lambda eqn: sum(1 for _ in nested([eqn])))
+        self.without_labels = cache(lambda eqn: skipper(node(eqn)))
+        self.with_labels = cache(lambda eqn: jax.jit(partial(iterate, node(eqn))))
 
     def run(self, target: int = -1) -> tuple[list[Labelled], Visit | None]:
         """The outputs, and the visit numbered `target`. The arguments have the first numbers."""
-        walk = _EagerWalk(self._compiled, len(self._args), target)
+        walk = _EagerWalk(self, len(self._args), target)
         args = [_labels.argument(x, i, target) for i, x in enumerate(self._args)]
         outs = walk.run(self.program, args)
-        if walk.clock >= _labels.ELSEWHERE:
+        if walk.clock >= _labels.MOST_OPERATIONS:
             raise ValueError("The function runs too many operations to number. Try fewer steps.")
         return outs, walk.visit
 
     def visit(self, path: Path, counts: Sequence[int]) -> Visit | None:
         """The run of the last equation of `path` after so many iterations of each loop."""
-        walk = _EagerWalk(self._compiled, 0, _NEVER, path, counts)
-        walk.run(self.program, list(map(Labelled, self._args)))
+        walk = _EagerWalk(self, 0, NEVER, path, counts)
+        with suppress(_Arrived):
+            walk.run(self.program, list(map(Labelled, self._args)))
         return walk.visit
 
 
-class _Walk(Interpreter[Labelled]):
-    """Traces a program with its labels. `clock` numbers the operations as they run."""
-
-    def __init__(self, clock: Value, target: Value) -> None:
-        self.clock, self.target = clock, target
-
-    def constant(self, value: Value, aval: Aval) -> Labelled:
-        return _labels.constant(value)
-
-    def primitive(self, args: list[Labelled]) -> Sequence[Labelled]:
-        if self.eqn.primitive is step_mark_p:
-            return args[:1]
-        return [] if self.eqn in kinds.PRINTS else self._operation(args)
-
-    def solve(self, solve: Solve, args: list[Labelled]) -> Sequence[Labelled]:
-        return self.run(solve.solver, solve.solver_inputs(args))
-
-    def opaque(self, opaque: Opaque, args: list[Labelled]) -> Sequence[Labelled]:
-        """It counts as one operation, which gets the blame for any fault inside it."""
-        return self._operation(args)
-
-    def scan(self, scan: Scan, args: list[Labelled]) -> Sequence[Labelled]:
-        return self._loop(scan, self._claimed(args))
-
-    def while_loop(self, loop: While, args: list[Labelled]) -> Sequence[Labelled]:
-        return self._loop(loop, self._claimed(args))
-
-    def _claimed(self, args: list[Labelled]) -> list[Labelled]:
-        """A loop that starts from a literal is the only line that the literal has."""
-        for i, (atom, arg) in enumerate(zip(self.eqn.invars, args, strict=True)):
-            if isinstance(atom, Literal) and arg.labels is not None:
-                (args[i],) = self._settled([arg], [arg.value], [arg.labels])
-        return args
-
-    def _operation(self, args: list[Labelled]) -> list[Labelled]:
-        eqn = self.eqn
-        outs = self._bind([arg.value for arg in args])
-        faulty = [a for a, arg in zip(eqn.invars, args, strict=True) if arg.labels is not None]
-        if eqn in kinds.DATA_MOVEMENT and not any(isinstance(a, Literal) for a in faulty):
-            labels = moved(eqn, args) if faulty else [None] * len(outs)
-            return list(map(Labelled, outs, labels))
-        if not any(map(self._may_be_faulty, outs)):
-            self.clock += any(map(is_inexact, outs))
-            return list(map(Labelled, outs))
-        return self._settled(args, outs, inherited(eqn, args, outs))
-
-    def _settled(
-        self, args: list[Labelled], outs: list[Value], labels: list[Value]
-    ) -> list[Labelled]:
-        results, first = [], 0
-        for out, least in zip(outs, labels, strict=True):
-            faulty = self._may_be_faulty(out)
-            own = _labels.settle(out, least, first, self.clock, self.target) if faulty else None
-            results.append(Labelled(out, own))
-            first += np.size(out)
-        self.clock += 1
-        return results
-
-    def _bind(self, values: Leaves) -> list[Value]:
-        outs = bind(self.eqn, values)
-        # Otherwise XLA may simplify log(exp(x)), say, in one run and not in the next.
-        return [lax.optimization_barrier(y) if is_inexact(y) else y for y in outs]
-
-    def _may_be_faulty(self, out: Value) -> bool:
-        return is_inexact(out)
-
-    def cond(self, cond: Cond, args: list[Labelled]) -> Sequence[Labelled]:
-        branches, platforms = cond.branches, cond.platforms
-        if platforms is not None:
-            here = jax.default_backend().replace("gpu", "cuda")
-            chosen = next(i for i, names in enumerate(platforms) if not names or here in names)
-            return self.run(branches[chosen], args[1:])
-        each = [partial(_traced, body, self.target) for body in branches]
-        self.clock, outs = lax.switch(args[0].value, each, self.clock, args[1:])
-        return outs
-
-    def _loop(self, loop: Scan | While, args: list[Labelled]) -> list[Labelled]:
-        outs, self.clock, _ = _iterate(loop, args, self.clock, self.target, _NEVER)
-        return outs
+class _Arrived(Exception):
+    """Ends a walk at the visit that it was after."""
 
 
-class _EagerWalk(_Walk):
-    """Walks concrete values, and records the visit that has the number `target` or the `path`."""
+class _EagerWalk(Walk):
+    """Walks concrete values, and records the visit that has the number `target` or the `path`.
+
+    Two walks must give an operation the same number. So how a loop is run depends only on what
+    this walk has counted, and never on the time or on what is compiled already.
+    """
 
     def __init__(
         self,
-        compiled: dict[JaxprEqn, Callable[..., Any]],
+        follower: Follower,
         clock: int,
         target: int,
         path: Path = (),
@@ -177,23 +114,34 @@ class _EagerWalk(_Walk):
     ) -> None:
         super().__init__(clock, target)
         self.visit: Visit | None = None
-        self._compiled, self._wanted, self._wanted_counts = compiled, path, counts
+        self._follower, self._progress = follower, follower.progress
+        self._wanted, self._wanted_counts = path, counts
         self._counts: tuple[int, ...] = ()
         self._steps: dict[int, int] = {}
+        # The equations that each loop has run one at a time.
+        self._spent: Counter[JaxprEqn] = Counter()
+        # How many equations could have dropped a fault, had other operands been different.
+        self._choices = 0
+
+    def node(self) -> ControlFlow | None:
+        return self._follower.node(self.eqn)
 
     def equation(self, args: list[Labelled]) -> Sequence[Labelled]:
+        self._progress.operations += 1
         outs = super().equation(args)
         if self.eqn.primitive is step_mark_p:
             self._steps[self.eqn.params["site"]] = int(np.max(args[1].value, initial=0))
         if self.path == self._wanted:
             self._record(args, [out.value for out in outs])
+            raise _Arrived
         return outs
 
     def _operation(self, args: list[Labelled]) -> list[Labelled]:
         before, outs = self.clock, super()._operation(args)
         if before == self.target != self.clock:
             self._record(args, [out.value for out in outs])
-        return outs
+        self._choices += _labels.any_in(args) and may_drop(self.eqn)
+        return [out.trimmed() for out in outs]
 
     def _settled(
         self, args: list[Labelled], outs: list[Value], labels: list[Value]
@@ -207,95 +155,73 @@ class _EagerWalk(_Walk):
         self.visit = Visit(self.path, self._counts, operands, list(map(_on_host, outs)))
 
     def _bind(self, values: Leaves) -> list[Value]:
-        return bind(self.eqn, values)
+        return bind_concrete(self.eqn, values)
 
     def _may_be_faulty(self, out: Value) -> bool:
         return not _labels.is_finite(out)
 
     def cond(self, cond: Cond, args: list[Labelled]) -> Sequence[Labelled]:
+        self._choices += _labels.any_in(args)
         return self.run(cond.branches[int(args[0].value)], args[1:])
 
     def _loop(self, loop: Scan | While, args: list[Labelled]) -> list[Labelled]:
-        eqn, depth = self.eqn, len(self.path)
-        if eqn not in self._compiled:
-            self._compiled[eqn] = jax.jit(partial(_iterate, loop))
-        sought = depth < len(self._wanted) and self._wanted[depth - 1] is eqn
-        stop = self._wanted_counts[len(self._counts)] if sought else _NEVER
+        eqn, depth, state = self.eqn, len(self.path), LoopState(loop, args)
+        sought = depth < len(self._wanted) and self._wanted[:depth] == self.path
+        stop = self._wanted_counts[len(self._counts)] if sought else NEVER
+        self._choices += isinstance(loop, While) and _labels.any_in(args)
+        followed = 0
+        while state.goes_on():
+            cost = self._spent[eqn] / self._follower.size(eqn) + state.remaining
+            if cost > _WITHOUT_LABELS and (end := min(state.skippable, stop)) > state.done:
+                self._choices += _labels.any_in([*state.consts, *state.xs])
+                self._compiled(partial(state.skip, self._follower.without_labels(eqn), end))
+                if not state.goes_on():
+                    break
+            if cost > _WITH_LABELS and followed >= _TO_SPREAD and state.done != stop:
+                return self._labelled_loop(loop, args, stop)
+            if not self._counts:
+                self._progress.detail = f"iteration {state.done:,}"
+            work, choices = self._progress.operations, self._choices
+            outs = self._iteration(state, sought=state.done == stop)
+            state.advance(outs, had_choices=self._choices > choices)
+            self._spent[eqn] += self._progress.operations - work
+            followed += cost > _WITHOUT_LABELS
+        self._progress.detail *= bool(self._counts)
+        return state.results()
+
+    def _iteration(self, state: LoopState, sought: bool) -> list[Labelled]:
+        """The results of the body in the iteration that `state` has come to."""
+        count = int(state.carry[0].value) if carries_its_step(self.eqn) else state.done
+        outer = self._counts, self._steps, self._wanted
+        self._counts, self._steps, earlier = (*self._counts, count), {}, self.visit
+        self._wanted = self._wanted if sought else ()
+        outs = self.run(state.loop.body, state.inputs())
+        if self.visit is not earlier:  # the marks may come after it, so they are read only now
+            assert self.visit is not None
+            self.visit.steps.update(self._steps | self.visit.steps)
+        self._counts, self._steps, self._wanted = outer
+        return outs
+
+    def _labelled_loop(self, loop: Scan | While, args: list[Labelled], stop: int) -> list[Labelled]:
+        """Runs the whole loop compiled, and then the iteration that is wanted once more."""
         numbers = map(np.int32, (self.clock, self.target, stop))
-        outs, clock, kept = self._compiled[eqn](args, *numbers)
-        if sought or self.clock <= self.target < clock:
-            outer, self._counts = self._counts, (*self._counts, int(kept.done))
+        run = partial(self._follower.with_labels(self.eqn), args, *numbers)
+        outs, clock, kept = self._compiled(run)
+        if stop != NEVER or self.clock <= self.target < clock:
+            state = LoopState(loop, args)
+            state.done, state.carry = int(kept.done), [x.trimmed() for x in kept.carry]
             self.clock = int(kept.clock)
-            steps, self._steps = self._steps, {}
-            self.run(*_iteration(loop, args, kept))
-            if self.visit is not None:  # the marks may come after it, so they are read only now
-                self.visit.steps.update(self._steps | self.visit.steps)
-            self._counts, self._steps = outer, steps
-        self.clock = int(clock) if clock >= 0 else _NEVER
-        return [Labelled(y.value) if _labels.is_finite(y.value) else y for y in outs]
+            self._iteration(state, sought=stop != NEVER)
+        self.clock = int(clock) if clock >= 0 else NEVER
+        self._choices += 1
+        return [y.trimmed() for y in outs]
+
+    def _compiled(self, run: Callable[[], Any]) -> Any:
+        before, self._progress.detail = self._progress.detail, "compiling and running a loop"
+        result = jax.block_until_ready(run())
+        self._progress.detail = before
+        return result
 
 
 def _on_host(x: Value) -> np.ndarray:
     return np.asarray(jax.random.key_data(x) if is_key(x) else x)
-
-
-def _traced(body: ClosedJaxpr, target: Value, clock: Value, args: Sequence[Labelled]) -> Any:
-    walk = _Walk(clock, target)
-    outs = [out.filled() for out in walk.run(body, args)]
-    return walk.clock, outs
-
-
-def _parts(loop: Scan | While, args: list[Labelled]) -> tuple[list[Labelled], ...]:
-    """A loop's constants, its first carry, and its xs or its test's constants."""
-    if isinstance(loop, Scan):
-        return loop.inputs(args)
-    test_consts, consts, carry = loop.inputs(args)
-    return consts, carry, test_consts
-
-
-def _iteration(
-    loop: Scan | While, args: list[Labelled], kept: _Kept
-) -> tuple[ClosedJaxpr, list[Labelled]]:
-    """The body, and its arguments in the iteration that was kept."""
-    consts, _, xs = _parts(loop, args)
-    if isinstance(loop, While):
-        return loop.body, [*consts, *kept.carry]
-    position = loop.length - 1 - int(kept.done) if loop.reverse else int(kept.done)
-    return loop.body, [*consts, *kept.carry, *jax.tree.map(lambda x: x[position], xs)]
-
-
-def _iterate(
-    loop: Scan | While, args: list[Labelled], clock: Value, target: Value, stop: Value
-) -> Any:
-    """Runs a loop. Keeps the last iteration to begin by `target` with at most `stop` done."""
-    consts, init, xs = _parts(loop, args)
-    start = _Kept(jnp.int32(0), clock, [x.filled() for x in init])
-
-    def step(state: tuple[_Kept, _Kept], x: Sequence[Labelled]) -> Any:
-        now, kept = state
-        kept = _choose((now.clock <= target) & (now.done <= stop), now, kept)
-        clock, outs = _traced(loop.body, target, now.clock, [*consts, *now.carry, *x])
-        return (_Kept(now.done + 1, clock, outs[: len(init)]), kept), outs[len(init) :]
-
-    if isinstance(loop, Scan):
-        (last, kept), ys = lax.scan(step, (start, start), xs, loop.length, loop.reverse)
-        return [*last.carry, *ys], last.clock, kept
-
-    def test(state: tuple[_Kept, _Kept]) -> Any:
-        values = [x.value for x in (*xs, *state[0].carry)]
-        return jnp.asarray(evaluate(loop.test, values)[0])
-
-    def while_step(state: tuple[_Kept, _Kept]) -> Any:
-        (now, kept), _ = step(state, [])
-        # Under vmap, rows that have finished keep their carry.
-        return now._replace(carry=_choose(test(state), now.carry, state[0].carry)), kept
-
-    last, kept = lax.while_loop(lambda state: test(state).any(), while_step, (start, start))
-    return last.carry, last.clock, kept
-
-
-def _choose(where: Any, new: Any, old: Any) -> Any:
-    def choose(a: Any, b: Any) -> Any:
-        return lax.select(lax.broadcast_in_dim(where, jnp.shape(a), range(where.ndim)), a, b)
-
-    return jax.tree.map(choose, new, old)

@@ -9,7 +9,7 @@ A label is a uint32, and of several the least is the one to blame. From the top 
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from types import ModuleType
 
 import jax
 import jax.numpy as jnp
@@ -25,8 +25,9 @@ _ARGUMENT = np.uint32(1 << 29)
 _STAMP = np.uint32((1 << 29) - 1)
 # A constant has no line of its own, and takes the stamp of the first operation on it.
 _UNCLAIMED = _STAMP
-# The stamp of every other operation while the elements of one are told apart.
-ELSEWHERE = int(_STAMP) - 1
+# While the elements of one operation are told apart, all others have this added to their numbers.
+_ELSEWHERE = 1 << 28
+MOST_OPERATIONS = _ELSEWHERE - 1
 
 
 @jax.tree_util.register_dataclass
@@ -41,7 +42,21 @@ class Labelled:
         """With an array of labels if it is of a type that could need them."""
         if self.labels is not None or not is_inexact(self.value):
             return self
-        return Labelled(self.value, jnp.full(jnp.shape(self.value), CLEAN))
+        return Labelled(self.value, namespace(self.value).full(np.shape(self.value), CLEAN))
+
+    def trimmed(self) -> "Labelled":
+        """A concrete array, without labels if it is finite."""
+        return Labelled(self.value) if self.labels is not None and is_finite(self.value) else self
+
+
+def namespace(*values: Value) -> ModuleType:
+    """`jax.numpy` if a value is traced, and otherwise NumPy, which compiles nothing."""
+    return jnp if any(isinstance(x, jax.core.Tracer) for x in values) else np
+
+
+def any_in(arrays: Sequence[Labelled]) -> bool:
+    """Whether any of the arrays has labels."""
+    return any(x.labels is not None for x in arrays)
 
 
 def is_finite(value: Value) -> bool:
@@ -62,18 +77,18 @@ def argument(value: Value, number: int, target: int) -> Labelled:
     """Labels an input of the program."""
     if is_finite(value):
         return Labelled(value)
-    kind = jnp.where(jnp.isnan(value), np.uint32(0), _INFINITE | _ARGUMENT)
+    kind = np.where(np.isnan(value), np.uint32(0), _INFINITE | _ARGUMENT)
     labels = kind | _stamps(value.shape, 0, number, target)
-    return Labelled(value, jnp.where(jnp.isfinite(value), CLEAN, labels))
+    return Labelled(value, np.where(np.isfinite(value), CLEAN, labels))
 
 
 def _stamps(shape: Sequence[int], first: int, clock: Value, target: Value) -> Array:
-    index = jnp.arange(first, first + np.prod(shape, dtype=int), dtype=jnp.uint32).reshape(shape)
-    other = jnp.where(target < 0, clock, ELSEWHERE).astype(jnp.uint32)
-    return jnp.where(clock == target, index, other)
+    xp = namespace(clock, target)
+    index = xp.arange(first, first + np.prod(shape, dtype=int), dtype=np.uint32).reshape(shape)
+    other = xp.where(target < 0, clock, clock + _ELSEWHERE).astype(np.uint32)
+    return xp.where(clock == target, index, other)
 
 
-@partial(jax.jit, static_argnums=2)
 def settle(out: Array, inherited: Array, first: int, clock: Value, target: Value) -> Array:
     """The labels of a result, given the least label that reaches each of its elements.
 
@@ -82,12 +97,23 @@ def settle(out: Array, inherited: Array, first: int, clock: Value, target: Value
         clock: The operation's number in the run.
         target: The number of the operation to stamp by index, or -1 to stamp all by number.
     """
-    nan, stamp = jnp.isnan(out), _stamps(out.shape, first, clock, target)
+    if namespace(out, inherited, clock, target) is np:
+        return _settle(np, np.asarray(out), np.asarray(inherited), first, clock, target)
+    return _traced_settle(jnp, out, inherited, first, clock, target)
+
+
+def _settle(
+    xp: ModuleType, out: Value, inherited: Value, first: int, clock: Value, target: Value
+) -> Array:
+    nan, stamp = xp.isnan(out), _stamps(out.shape, first, clock, target)
     # A constant infinity is there on purpose. The fault is in what makes a NaN of it.
     spoilt = nan & (inherited >= (_INFINITE | _CONSTANT))
-    claimed = jnp.where(inherited & _STAMP == _UNCLAIMED, _CONSTANT | stamp, inherited & ~_INFINITE)
-    labels = jnp.where(spoilt | (inherited == CLEAN), stamp, claimed)
-    return jnp.where(jnp.isfinite(out), CLEAN, jnp.where(nan, labels, labels | _INFINITE))
+    claimed = xp.where(inherited & _STAMP == _UNCLAIMED, _CONSTANT | stamp, inherited & ~_INFINITE)
+    labels = xp.where(spoilt | (inherited == CLEAN), stamp, claimed)
+    return xp.where(xp.isfinite(out), CLEAN, xp.where(nan, labels, labels | _INFINITE))
+
+
+_traced_settle = jax.jit(_settle, static_argnums=(0, 3))
 
 
 def blame(results: Sequence[Labelled]) -> int | None:
