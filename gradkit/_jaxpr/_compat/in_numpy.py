@@ -1,4 +1,4 @@
-"""Run an equation on small concrete arrays in NumPy, where that gives the same bits as XLA.
+"""Run an equation on small concrete arrays in NumPy, where that gives what XLA would.
 
 JAX compiles each primitive once for each shape that it runs on. A simulator has hundreds of them,
 and most only move or compare a few numbers.
@@ -12,6 +12,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 
 from gradkit._core import Aval, Leaves, Value
+from gradkit._jaxpr._compat import kinds
 from gradkit._jaxpr._compat.conventions import name_of
 from gradkit._jaxpr._evaluate import bind
 
@@ -42,6 +43,22 @@ def _pad(x: np.ndarray, value: np.ndarray, padding_config: Any) -> np.ndarray | 
     return np.pad(x, [widths[:2] for widths in padding_config], constant_values=value)
 
 
+def _convert(x: np.ndarray, new_dtype: Any, **_: Any) -> np.ndarray | None:
+    return x.astype(new_dtype) if x.dtype in (new_dtype, bool) else None
+
+
+def _gather(x: np.ndarray, indices: np.ndarray, **params: Any) -> np.ndarray | None:
+    """Takes whole rows, if all are in range."""
+    numbers, rows = params["dimension_numbers"], indices.ndim - 1
+    takes_rows = (
+        (numbers.collapsed_slice_dims, numbers.start_index_map) == ((0,), (0,))
+        and tuple(params["slice_sizes"]) == (1, *x.shape[1:])
+        and numbers.offset_dims == tuple(range(rows, rows + x.ndim - 1))
+        and ((indices >= 0) & (indices < len(x))).all()
+    )
+    return x[indices[..., 0]] if takes_rows else None
+
+
 def _exact(function: Callable[..., Any]) -> Callable[..., np.ndarray | None]:
     """An operation that IEEE 754 defines. XLA differs only in taking subnormal numbers for 0."""
 
@@ -62,14 +79,18 @@ def _exact(function: Callable[..., Any]) -> Callable[..., np.ndarray | None]:
 
 # Each takes the operands and the parameters, and returns None for a case that it leaves to JAX.
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "abs": _exact(np.abs),
     "add": _exact(np.add),
     "add_any": _exact(np.add),
     "and": _exact(np.bitwise_and),
     "broadcast_in_dim": _broadcast,
     "concatenate": lambda *parts, dimension: np.concatenate(parts, dimension),
+    "convert_element_type": _convert,
     "eq": _exact(np.equal),
+    "gather": _gather,
     "ge": _exact(np.greater_equal),
     "gt": _exact(np.greater),
+    "is_finite": np.isfinite,
     "le": _exact(np.less_equal),
     "lt": _exact(np.less),
     "mul": _exact(np.multiply),
@@ -78,9 +99,11 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "not": _exact(np.invert),
     "or": _exact(np.bitwise_or),
     "pad": _pad,
+    "reduce_and": lambda x, axes, **_: x.all(tuple(axes)) if x.dtype == bool else None,
     "reshape": _reshape,
     "select_n": _select,
     "slice": _slice,
+    "split": lambda x, sizes, axis: np.split(x, np.cumsum(sizes)[:-1], axis),
     "squeeze": lambda x, dimensions: x.squeeze(tuple(dimensions)),
     "stop_gradient": lambda x: x,
     "sub": _exact(np.subtract),
@@ -102,5 +125,7 @@ def bind_concrete(eqn: JaxprEqn, args: Leaves) -> list[Value]:
         pairs = zip(args, avals, strict=False)
         arrays = [np.asarray(x, getattr(x, "dtype", aval.dtype)) for x, aval in pairs]
         if (out := function(*arrays, **eqn.params)) is not None:
-            return [np.asarray(out)]
+            return list(map(np.asarray, out if eqn.primitive.multiple_results else [out]))
+    if eqn not in kinds.PURE:  # another library's primitive may call the methods of a JAX array
+        args = [jax.device_put(x) if isinstance(x, np.ndarray) else x for x in args]
     return bind(eqn, args)

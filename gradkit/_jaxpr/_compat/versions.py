@@ -73,6 +73,12 @@ def joins_constants() -> bool:
     return jax.__version_info__ < (0, 12)
 
 
+def quick_compilation() -> dict[str, Any]:
+    """The `compiler_options` for a program that takes longer to compile than to run."""
+    emitters = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+    return {"xla_backend_optimization_level": 1, **emitters}
+
+
 def uses_scan3() -> bool:
     """Whether `lax.scan` is the one of the flag jax_scan3, which always runs forward."""
     return jax.config.values.get("jax_scan3", False)

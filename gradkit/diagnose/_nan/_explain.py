@@ -1,22 +1,27 @@
 """Turn the operation that made a NaN into a report in the user's terms."""
 
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
 
-from gradkit._core import Line
+from gradkit._core import Line, is_library_file
 from gradkit._jaxpr import (
     Path,
     Scan,
     bodies,
+    calling_lines,
+    carries_its_step,
     computes_first_output,
     control_flow,
     has_own_rule,
+    is_inner_level,
     is_user_loop,
     kinds,
     library_call,
     name_of,
+    nested,
     runs_backward,
     same_location,
     user_lines,
@@ -60,8 +65,14 @@ def explain(
     index, value = _element(visit.results, birth.element)
     counts = _forward_counts(visit)
     backward, origin, path, paths = runs_backward(visit.path), visit, visit.path, [visit.path]
+    own_loop = False
     if gradient is not None:
         site, inner, counts = _placed(visit, gradient, counts)
+        if twin := _replayed(site, inner):
+            replayed = min(i for i, eqn in enumerate(reversed(inner)) if carries_its_step(eqn))
+            site, inner = twin, () if name_of(twin[-1]) == name_of(inner[-1]) else inner[-1:]
+            backward = runs_backward(visit.path[len(visit.path) - replayed :])
+        own_loop = bool(site) and _has_rule(site) and _in_loop_of_rule(visit.path, len(inner))
         path, paths = (*site, *inner), [_with_own_lines(inner, site), site]
         before = site and forward.visit(site, counts)
         backward = backward or not _repeats(visit, inner, before or None)
@@ -78,12 +89,17 @@ def explain(
         event = f"the derivative of {_describe(origin, index)}, which takes {event}"
     event += f", inside {function}" if function and function != operation else ""
     lines, steps = user_lines(*paths) or [start], _steps(path, counts)
+    inner_lines = takewhile(lambda line: is_library_file(line.file), calling_lines(*paths))
+    library = None if is_library_file(lines[0].file) else next(inner_lines, None)
     dropped = not backward and birth.reaches != "the loss"
     advice = hint(operation, function, operands, value, backward, dropped, in_loop=bool(steps))
     return NanReport(
         file=lines[0].file,
         line=lines[0].number,
         source=lines[0].text,
+        library_file=library.file if library else None,
+        library_line=library.number if library else None,
+        library_source=library.text if library else None,
         phase="backward" if backward else "forward",
         operation=operation,
         steps=steps,
@@ -93,7 +109,9 @@ def explain(
         reaches=birth.reaches,
         hint=advice or _on_constants(visit, index),
         _calls=tuple(map(str, lines)),
+        _library_call=str(library or ""),
         _event=event,
+        _own_loop=own_loop,
     )
 
 
@@ -157,6 +175,27 @@ def _placed(visit: Visit, gradient: Gradient, counts: list[int]) -> tuple[Path, 
     return site, visit.path[depth:], counts
 
 
+def _replayed(site: Path, inner: Path) -> Path | None:
+    """The equation inside a checkpointed loop of the loss that the loop's rule differentiates.
+
+    The rule runs the same program again, so its equations keep their locations.
+    """
+    if not site or not any(map(carries_its_step, inner)):
+        return None
+    depth = len(_loops((*site, *inner)))
+    twins = [
+        path
+        for path in nested(site[-1:], site[:-1])
+        if same_location(path[-1], inner[-1]) and len(_loops(path)) == depth
+    ]
+    if len(twins) > 1:  # a function that is traced once may be called from several lines
+        lines = user_lines(inner)[:1]
+        twins = [path for path in twins if user_lines(path)[:1] == lines]
+    if len(twins) > 1:  # an operator may broadcast and cast its operands first
+        twins = [path for path in twins if path[-1] not in kinds.DATA_MOVEMENT | kinds.CAST]
+    return twins[0] if len(twins) == 1 else None
+
+
 def _with_own_lines(inner: Path, site: Path) -> Path:
     """JAX's own derivatives only repeat the location of their site."""
     repeated = inner and site and same_location(inner[0], site[-1])
@@ -181,11 +220,21 @@ def _has_rule(site: Path) -> bool:
 
 
 def _steps(path: Path, counts: list[int]) -> tuple[int, ...]:
-    steps, rest = [], counts
+    steps: list[int] = []
     for loop in user_loops(path[:-1]):
-        steps.append(int(loop.step(rest[: len(loop.pieces)])))
-        rest = rest[len(loop.pieces) :]
+        step, counts = int(loop.step(counts[: len(loop.pieces)])), counts[len(loop.pieces) :]
+        if steps and isinstance(scan := control_flow(loop.pieces[0]), Scan):
+            step += steps.pop() * scan.length if is_inner_level(loop.pieces[0]) else 0
+        steps.append(step)
     return tuple(steps)
+
+
+def _in_loop_of_rule(path: Path, count: int) -> bool:
+    """Whether the last `count` equations hold a while loop that only the backward pass runs."""
+    return any(
+        path[i] in kinds.WHILE and not carries_its_step(path[i]) and runs_backward(path[: i + 1])
+        for i in range(len(path) - count, len(path))
+    )
 
 
 def _operands(visit: Visit, index: tuple[int, ...]) -> tuple[Any, ...]:

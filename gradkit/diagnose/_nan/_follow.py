@@ -32,6 +32,7 @@ from gradkit._jaxpr import (
     carries_its_step,
     control_flow,
     nested,
+    quick_compilation,
 )
 from gradkit.diagnose._nan import _labels
 from gradkit.diagnose._nan._inherit import may_drop
@@ -43,8 +44,8 @@ from gradkit.diagnose._nan._step_mark import step_mark_p
 from gradkit.diagnose._nan._walk import NEVER, Walk, iterate
 
 # Compiling a loop takes about as long as following this many of its iterations.
-_WITHOUT_LABELS = 24
-_WITH_LABELS = 96
+_WITHOUT_LABELS = 14
+_WITH_LABELS = 28
 # A fault gets this many iterations to spread, before a long loop is compiled with labels.
 _TO_SPREAD = 8
 
@@ -74,7 +75,11 @@ class Follower:
         self.node = node = cache(control_flow)
         self.size = cache(lambda eqn: sum(1 for _ in nested([eqn])))
         self.without_labels = cache(lambda eqn: skipper(node(eqn)))
-        self.with_labels = cache(lambda eqn: jax.jit(partial(iterate, node(eqn))))
+        self.with_labels = cache(
+            lambda eqn: jax.jit(partial(iterate, node(eqn)), compiler_options=quick_compilation())
+        )
+        # Every run repeats the values of the first, so it need not run the outermost loops again.
+        self.skipped: dict[tuple[Path, int, int], Any] = {}
 
     def run(self, target: int = -1) -> tuple[list[Labelled], Visit | None]:
         """The outputs, and the visit numbered `target`. The arguments have the first numbers."""
@@ -169,12 +174,14 @@ class _EagerWalk(Walk):
         sought = depth < len(self._wanted) and self._wanted[:depth] == self.path
         stop = self._wanted_counts[len(self._counts)] if sought else NEVER
         self._choices += isinstance(loop, While) and _labels.any_in(args)
-        followed = 0
+        followed, earlier = 0, self._spent[eqn]
         while state.goes_on():
-            cost = self._spent[eqn] / self._follower.size(eqn) + state.remaining
+            # What is not known to be ahead is guessed to be as much as is behind.
+            behind = earlier if isinstance(loop, Scan) else self._spent[eqn]
+            cost = behind / self._follower.size(eqn) + state.remaining
             if cost > _WITHOUT_LABELS and (end := min(state.skippable, stop)) > state.done:
                 self._choices += _labels.any_in([*state.consts, *state.xs])
-                self._compiled(partial(state.skip, self._follower.without_labels(eqn), end))
+                state.skip(self._skip, end)
                 if not state.goes_on():
                     break
             if cost > _WITH_LABELS and followed >= _TO_SPREAD and state.done != stop:
@@ -201,6 +208,15 @@ class _EagerWalk(Walk):
             self.visit.steps.update(self._steps | self.visit.steps)
         self._counts, self._steps, self._wanted = outer
         return outs
+
+    def _skip(self, *args: Any) -> Any:
+        key, skipped = (self.path, *map(int, args[-2:])), self._follower.skipped
+        if key in skipped:
+            return skipped[key]
+        result = self._compiled(partial(self._follower.without_labels(self.eqn), *args))
+        if not self._counts:
+            skipped[key] = result
+        return result
 
     def _labelled_loop(self, loop: Scan | While, args: list[Labelled], stop: int) -> list[Labelled]:
         """Runs the whole loop compiled, and then the iteration that is wanted once more."""

@@ -32,11 +32,14 @@ def _namespace(args: Sequence[Labelled]) -> Any:
     return namespace(*(x for arg in args for x in (arg.value, arg.labels)))
 
 
+def _bind(eqn: JaxprEqn, args: Leaves) -> list[Value]:
+    return (bind if is_tracing() else bind_concrete)(eqn, args)
+
+
 def moved(eqn: JaxprEqn, args: Sequence[Labelled], **params: Any) -> list[Array]:
     """The primitive itself, applied to labels in place of the numbers."""
     operands = [arg.filled().labels if is_inexact(arg.value) else arg.value for arg in args]
-    apply = bind if is_tracing() else bind_concrete
-    return apply(eqn.replace(params=eqn.params | params), operands)
+    return _bind(eqn.replace(params=eqn.params | params), operands)
 
 
 def inherited(eqn: JaxprEqn, args: Sequence[Labelled], outs: Leaves) -> list[Value]:
@@ -114,7 +117,7 @@ def _probed(eqn: JaxprEqn, args: Sequence[Labelled], outs: Leaves) -> list[Value
 
     def probe(state: Any) -> Any:
         count, newest, limit, found, waiting = state
-        results = bind(eqn, [mended(arg, limit) for arg in args])
+        results = _bind(eqn, [mended(arg, limit) for arg in args])
         now = [a & b for a, b in zip(waiting, faulty(results), strict=True)]
         found = [xp.where(a, newest, b) for a, b in zip(now, found, strict=True)]
         waiting = [a & ~b for a, b in zip(waiting, now, strict=True)]

@@ -7,27 +7,33 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradkit._core import Aval, Value, is_inexact
+from gradkit._core import Aval, Value, is_inexact, is_key, select
 from gradkit._jaxpr import (
     Scan,
     While,
     bind_concrete,
+    closure,
     evaluate,
     fits_numpy,
+    inputs_read,
     stacked_type,
     zeros_of_type,
 )
 from gradkit.diagnose._nan._labels import CLEAN, Labelled, any_in
-from gradkit.diagnose._nan._skip import faults
+from gradkit.diagnose._nan._skip import faults, has_faults
 from gradkit.diagnose._nan._walk import NEVER, choose, parts
 
 
 class LoopState:
     """A loop after `done` iterations.
 
-    The labels are steady once two iterations running have given the same ones, and the second had
-    no fault in its row of xs and no operation that could have dropped one. From then on they stay
-    as they are for as long as the same elements are faulty, since older faults take the blame.
+    Its labels are steady if they must stay as they are for as long as the same elements are
+    faulty. That is so once two iterations running have given the same labels, if the second either
+
+    - had no fault in its row of xs, and no operation that could have dropped one, since an older
+      fault takes the blame before a newer one; or
+    - computed its faults only from values that it left as they were, as a solver does that keeps
+      iterating on NaNs.
 
     Attributes:
         xs: Those of a scan, or the constants of a while loop's test.
@@ -41,6 +47,7 @@ class LoopState:
         self._last: Sequence[Labelled] = ()
         self._steady = False
         self._running: Any = True
+        self._sources: dict[tuple[bool, ...], list[bool]] = {}
         stacks = [x.labels for x in self.xs if x.labels is not None and isinstance(loop, Scan)]
         rows = [np.nonzero(np.asarray(labels) != CLEAN)[0] for labels in stacks]
         self._faulty_rows = np.unique(self._position(np.concatenate([[], *rows]))).astype(int)
@@ -80,7 +87,8 @@ class LoopState:
             new, old = ([x.filled() for x in each] for each in (outs, self.carry))
             outs = [x.trimmed() for x in choose(self._running, new, old)]
         same = bool(self._last) and all(map(_same_labels, outs, self._last))
-        self._steady = same and not had_choices and self.done not in self._faulty_rows
+        passed_on = not had_choices and self.done not in self._faulty_rows
+        self._steady = same and any_in(outs) and (passed_on or self._is_stuck(outs))
         self._last, self.carry, ys = outs, outs[: len(self.carry)], outs[len(self.carry) :]
         self._ys.append(jax.tree.map(lambda y: y[None], list(map(_on_host, ys))))
         self.done += 1
@@ -96,14 +104,16 @@ class LoopState:
             expected = [np.zeros(x.shape, x.dtype) if is_inexact(x) else None for x in avals]
         # With no weak types, so that one compilation serves every call.
         values = [[_strong(x.value) for x in each] for each in (self.consts, self.carry, self.xs)]
-        done, carry, ys = skipper(*values, expected, np.int32(self.done), np.int32(end))
-        first, last = sorted(map(self._position, (self.done, int(done) - 1)))
-        count, block = int(done) - self.done, []
+        done, carry, outs, ys = skipper(*values, expected, np.int32(self.done), np.int32(end))
+        good = has_faults(outs, expected)
+        done, carry = (int(done), outs[: len(carry)]) if good else (int(done) - 1, carry)
+        first, last = sorted(map(self._position, (self.done, done - 1)))
+        count, block = done - self.done, []
         for y, own in zip(ys, labels[len(carry) :], strict=True):
             rows = _on_host(Labelled(y)).value[first : last + 1 if count else first]
             block.append(Labelled(rows, None if own is None else np.broadcast_to(own, rows.shape)))
         self._ys.append(block)
-        self.done, self.carry = int(done), list(map(Labelled, carry, labels))
+        self.done, self.carry = done, list(map(Labelled, carry, labels))
         self._last, self._steady = (), False
 
     def results(self) -> list[Labelled]:
@@ -112,6 +122,21 @@ class LoopState:
         avals = self.loop.body.out_avals[len(self.carry) :]
         ys = [_joined([block[i] for block in blocks], aval) for i, aval in enumerate(avals)]
         return [*self.carry, *ys]
+
+    def _is_stuck(self, outs: list[Labelled]) -> bool:
+        """Whether the faulty results depend on no row of xs, and on no carry that has changed."""
+        faulty = tuple(y.labels is not None for y in outs)
+        first, count = len(self.consts), len(self.carry)
+        if faulty not in self._sources:
+
+            def carries_read(results: Sequence[bool]) -> list[bool]:
+                read = inputs_read(self.loop.body, results)[first : first + count]
+                return [*read, *[False] * (len(outs) - count)]
+
+            self._sources[faulty] = inputs_read(self.loop.body, closure(carries_read, faulty))
+        read = self._sources[faulty][first:]
+        pairs = select(list(zip(self.carry, outs, strict=False)), read[:count])
+        return not any(read[count:]) and all(_same_values(a.value, b.value) for a, b in pairs)
 
     def _position(self, done: Any) -> Any:
         """The row of xs and ys that belongs to an iteration."""
@@ -128,6 +153,10 @@ def _on_host(x: Labelled) -> Labelled:
 
 def _strong(x: Value) -> Value:
     return _on_host(Labelled(x)).value if jax.typeof(x).weak_type else x
+
+
+def _same_values(a: Value, b: Value) -> bool:
+    return not is_key(a) and np.array_equal(np.asarray(a), np.asarray(b), equal_nan=is_inexact(a))
 
 
 def _same_labels(a: Labelled, b: Labelled) -> bool:

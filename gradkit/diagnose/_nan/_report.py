@@ -8,6 +8,7 @@ import numpy as np
 from gradkit.diagnose._display import Readable, Rows
 
 _MOST_CALLERS = 3
+_OWN_LOOP = " (a backward rule runs a while loop of its own here, whose iterations this counts)"
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -16,6 +17,8 @@ class NanReport(Readable):
 
     Attributes:
         file, line, source: The user's line, and its text. For an argument, the function's first.
+        library_file, library_line, library_source: The line inside an installed library that the
+            user's line led to, and its text. They are None if no library but JAX is in between.
         phase: "forward" if the function computed it, "backward" if a derivative did.
         operation: The primitive, such as "sqrt", or "argument".
         argument: The argument that holds it, such as `batch['x']`, or None.
@@ -30,6 +33,9 @@ class NanReport(Readable):
     file: str
     line: int
     source: str
+    library_file: str | None = None
+    library_line: int | None = None
+    library_source: str | None = None
     phase: Literal["forward", "backward"]
     operation: str
     argument: str | None = None
@@ -41,7 +47,10 @@ class NanReport(Readable):
     hint: str
     # The blamed line and its callers, and what happened there, as they are shown.
     _calls: tuple[str, ...] = field(default=())
+    _library_call: str = ""
     _event: str = ""
+    # Whether `steps` counts the iterations of a while loop that only a backward rule runs.
+    _own_loop: bool = False
 
     def _layout(self) -> tuple[str, Rows]:
         what = "A NaN" if np.isnan(self.value) else "An infinity"
@@ -52,8 +61,9 @@ class NanReport(Readable):
         rows = [
             ("at", f"{self._calls[0]}\n{self.source}"),
             ("called from", "\n".join(self._calls[1 : 1 + _MOST_CALLERS])),
+            ("in a library", self._library_call and f"{self._library_call}\n{self.library_source}"),
             ("operation", self._event),
-            ("loop step", ", then ".join(map(str, self.steps))),
+            ("loop step", ", then ".join(map(str, self.steps)) + _OWN_LOOP * self._own_loop),
             ("element", str(list(self.index)) if self.index else ""),
             ("to mend", self.hint),
         ]

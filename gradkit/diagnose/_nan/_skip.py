@@ -8,8 +8,16 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from gradkit._core import Leaves, Value, is_inexact
-from gradkit._jaxpr import Scan, While, evaluate, stacked_type, without_side_effects, zeros_of_type
+from gradkit._core import Leaves, Value, is_inexact, unsharded
+from gradkit._jaxpr import (
+    Scan,
+    While,
+    evaluate,
+    quick_compilation,
+    stacked_type,
+    without_side_effects,
+    zeros_of_type,
+)
 from gradkit.diagnose._nan._labels import namespace
 from gradkit.diagnose._nan._walk import choose
 
@@ -24,7 +32,7 @@ def faults(x: Value) -> Value:
 
 def skipper(loop: Scan | While) -> Callable[..., Any]:
     """`_skip`, compiled for one loop."""
-    return jax.jit(partial(_skip, loop))
+    return jax.jit(partial(_skip, loop), compiler_options=quick_compilation())
 
 
 def _skip(
@@ -35,7 +43,7 @@ def _skip(
     expected: Leaves,
     start: Value,
     stop: Value,
-) -> tuple[Value, Leaves, Leaves]:
+) -> tuple[Value, Leaves, Leaves, Leaves]:
     """Runs iterations from `start`, up to `stop` or to one with other `faults` than are expected.
 
     Args:
@@ -43,21 +51,25 @@ def _skip(
         expected: The faults in each result of the body.
 
     Returns:
-        The first iteration that is left, its carry, and the ys, of which only the rows of the
-        iterations in between hold anything.
+        The number of the next iteration, the carry before the last one, the results of the last
+        one, and the ys, in which only the rows of these iterations hold anything.
     """
     body, count = without_side_effects(loop.body), len(carry)
 
+    # The check is in the loop's test, where XLA cannot fuse the body into it a second time.
+    def as_expected(state: Any) -> Value:
+        return (state[0] == start) | has_faults(state[2], expected)
+
     def goes_on(state: Any) -> Value:
-        as_expected, done, carry, _ = state
-        more = isinstance(loop, Scan) or jnp.any(evaluate(loop.test, [*xs, *carry])[0])
-        return as_expected & (done < stop) & more
+        more = isinstance(loop, Scan) or jnp.any(evaluate(loop.test, [*xs, *state[2]])[0])
+        return as_expected(state) & (state[0] < stop) & more
 
     def step(state: Any) -> Any:
-        _, done, carry, ys = state
+        done, _, last, ys = state
+        carry = last[:count]
         if isinstance(loop, Scan):
             at = loop.length - 1 - done if loop.reverse else done
-            rows = [lax.dynamic_index_in_dim(x, at, keepdims=False) for x in xs]
+            rows = [lax.dynamic_index_in_dim(x, at, 0, False) for x in xs]
             outs = evaluate(body, [*consts, *carry, *rows])
             pairs = zip(ys, outs[count:], strict=True)
             ys = [lax.dynamic_update_index_in_dim(stack, y, at, 0) for stack, y in pairs]
@@ -65,12 +77,20 @@ def _skip(
             outs = evaluate(body, [*consts, *carry])
             if loop.rows:
                 outs = choose(evaluate(loop.test, [*xs, *carry])[0], outs, carry)
-        same = jnp.array(True)
-        for out, wanted in zip(outs, expected, strict=True):
-            if wanted is not None:
-                same &= jnp.array_equal(faults(out), wanted, equal_nan=True)
-        return same, done + same, choose(same, outs[:count], carry), ys
+        return done + 1, carry, outs, ys
 
-    length = loop.length if isinstance(loop, Scan) else 0
-    ys = [zeros_of_type(stacked_type(aval, length)) for aval in body.out_avals[count:]]
-    return lax.while_loop(goes_on, step, (jnp.array(True), start, list(carry), ys))[1:]
+    length, rows = loop.length if isinstance(loop, Scan) else 0, body.out_avals[count:]
+    ys = [zeros_of_type(stacked_type(row, length)) for row in rows]
+    state = (start, carry, [*carry, *map(zeros_of_type, rows)], ys)
+    return lax.while_loop(goes_on, step, state)
+
+
+def has_faults(arrays: Leaves, expected: Leaves) -> Value:
+    """Whether the `faults` are as expected. It is one reduction, so XLA compiles one kernel."""
+    xp = namespace(*arrays)
+    flags = [
+        ((faults(x) == wanted) | (xp.isnan(x) & xp.isnan(wanted))).ravel()
+        for x, wanted in zip(map(unsharded, arrays), expected, strict=True)
+        if wanted is not None
+    ]
+    return xp.concatenate(flags).all() if flags else True
