@@ -155,6 +155,13 @@ class Cond:
     branches: Sequence[ClosedJaxpr]
     platforms: Sequence[Sequence[str] | None] | None = None
 
+    @property
+    def local_branch(self) -> ClosedJaxpr:
+        """The branch of a `lax.platform_dependent` that the default backend takes."""
+        here = jax.default_backend().replace("gpu", "cuda")
+        pairs = zip(self.branches, self.platforms or (), strict=True)
+        return next(branch for branch, names in pairs if not names or here in names)
+
 
 @dataclass(frozen=True)
 class Solve:

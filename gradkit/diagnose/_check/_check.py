@@ -6,6 +6,7 @@ value than its function, and an op whose jvp disagrees with its bprop.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -20,6 +21,7 @@ from gradkit.diagnose._arguments import Arguments
 from gradkit.diagnose._check._judge import Tolerances, Verdict, judge
 from gradkit.diagnose._check._objective import FlatFunction, Objective, random_direction, rms
 from gradkit.diagnose._check._report import GradReport
+from gradkit.diagnose._check._widen import CannotWidenError, is_narrow
 from gradkit.rules import _label, _rules_of
 
 
@@ -29,9 +31,10 @@ def check_grad(
     argnums: int | Sequence[int] | None = None,
     order: int = 1,
     rtol: float | None = None,
+    max_step: float | None = None,
     seed: int = 0,
 ) -> GradReport:
-    """Compares the gradient of `fn` with finite differences, in the dtypes that it is given.
+    """Compares the gradient of `fn` with finite differences. It needs no float64.
 
     The step lengths and the error bars are chosen from the measured scale and rounding noise of
     the function. Where differences cannot decide, as at a kink or where rounding hides the slope,
@@ -45,6 +48,8 @@ def check_grad(
         rtol: The relative error to accept. By default a pass means that the error is below 5e-3,
             and an error that is shown to be above 3e-4 fails. In float64 these bounds are 1e-5
             and 1e-6.
+        max_step: The farthest that any element may be moved. Without it, the steps reach a few
+            percent of an array's size, and grow only if those decide nothing.
         seed: The seed of the random directions along which the differences are taken.
 
     Returns:
@@ -60,6 +65,8 @@ def check_grad(
         raise ValueError(f"order must be 1 or 2, but is {order!r}.")
     if rtol is not None and not rtol > 0:
         raise ValueError(f"rtol must be positive, but is {rtol!r}.")
+    if max_step is not None and not max_step > 0:
+        raise ValueError(f"max_step must be positive, but is {max_step!r}.")
     chosen = _chosen(argnums, len(args))
     arguments = Arguments(fn, args, chosen)
     arguments.require_concrete("check_grad")
@@ -86,7 +93,8 @@ def check_grad(
         np.errstate(all="ignore"),
     ):
         eqns = _equations(flat, point)
-        report = _check(flat, point, names, eqns, order, rtol, np.random.default_rng(seed))
+        rng = np.random.default_rng(seed)
+        report = _check(flat, point, names, eqns, order, rtol, max_step or np.inf, rng)
     ops = [rules for eqn in eqns or () if (rules := _rules_of(eqn)) is not None]
     custom = [_label(eqn) for eqn in eqns or () if _rules_of(eqn) or eqn in kinds.CUSTOM_CALLS]
     return replace(
@@ -131,7 +139,8 @@ def _equations(fn: FlatFunction, point: Sequence[Value]) -> list[JaxprEqn] | Non
 
 def _tolerances(eps: float, rtol: float | None) -> Tolerances:
     if rtol is not None:
-        return Tolerances(rtol, rtol)
+        # The constants in a rule are rounded to its dtype, and that is no fault.
+        return Tolerances(max(rtol, 2 * eps if eps > 1e-4 else 0), rtol)
     return Tolerances(1e-6, 1e-5) if eps < 1e-10 else Tolerances(max(3e-4, 4 * eps), 5e-3)
 
 
@@ -142,12 +151,20 @@ def _check(
     eqns: Sequence[JaxprEqn] | None,
     order: int,
     rtol: float | None,
+    max_step: float,
     rng: np.random.Generator,
 ) -> GradReport:
     types: list[Value | Aval] = [*point, *(var.aval for eqn in eqns or () for var in eqn.outvars)]
     eps = max(float(jnp.finfo(x.dtype).eps) for x in types if is_inexact(x))
     jit, tolerances = eqns is not None, _tolerances(eps, rtol)
-    objective = Objective(fn, point, rng, jit, eps)
+
+    def objective_of(fn: FlatFunction) -> Objective:
+        if jit and any(map(is_narrow, types)):
+            with suppress(CannotWidenError):
+                return Objective(fn, point, rng, jit, eps, max_step, widen=True)
+        return Objective(fn, point, rng, jit, eps, max_step)
+
+    objective = objective_of(fn)
     if not all(np.isfinite(y).all() for y in objective.outputs):
         reason = "The function's value is not finite here. gk.find_nan names the line."
         return GradReport(status="inconclusive", error=np.inf, reason=reason)
@@ -159,7 +176,7 @@ def _check(
         report = report if wrong is None else wrong
     if not report or order == 1:
         return report
-    second = _summary(Objective(_gradient(objective), point, rng, jit, eps), names, tolerances, rng)
+    second = _summary(objective_of(_gradient(objective)), names, tolerances, rng)
     return replace(second, order=2, error=max(report.error, second.error))
 
 
@@ -219,7 +236,14 @@ def _wrong_jvp(
     objective: Objective, names: Sequence[str], tolerances: Tolerances, rng: np.random.Generator
 ) -> GradReport | None:
     """A failing report if an op's jvp disagrees with the gradient, which has already passed."""
-    forward = jax.jit(lambda point, tangents: jax.jvp(objective.fn, point, tangents)[1])
+
+    def pushforward(point: list[Value], tangents: list[Value]) -> list[Value]:
+        return jax.jvp(objective.fn, point, tangents)[1]
+
+    try:
+        forward = objective.compiled(pushforward, objective.given, objective.given)
+    except (TypeError, NotImplementedError):
+        return None
     for leaf, name in enumerate(names):
         for sign in (
             random_direction(rng, objective.point[leaf]),
@@ -229,7 +253,11 @@ def _wrong_jvp(
             tangents[leaf] = jnp.asarray(sign, objective.inputs[leaf].dtype)
             try:
                 changes = forward(objective.arrays, tangents)
-            except (TypeError, NotImplementedError):  # something else has no forward mode
+            except (
+                TypeError,
+                NotImplementedError,
+                CannotWidenError,
+            ):  # something else has no forward mode
                 return None
             pairs = zip(objective.weights, changes, strict=True)
             by_jvp = np.concatenate([(w * in_double(change)).ravel() for w, change in pairs])

@@ -4,6 +4,7 @@ What is differenced is the function's change less the change that the rule predi
 really taken. So rounding the input adds no error, and a right rule gives a slope of zero.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from gradkit._core import (
     central,
     displaced,
     extrapolated_estimates,
+    plain_estimates,
     step_ladder,
     step_taken,
 )
@@ -21,7 +23,12 @@ from gradkit.diagnose._check._objective import Objective, rms
 
 # Not a power of two, whose steps would share their rounding errors.
 RATIO = 2.3
-_MOST_STEPS = 44
+# The bounds on the number of steps. A narrow float has room for few between its rounding and 1.
+_FEWEST, _FEWEST_NARROW, _MOST = 7, 4, 44
+# The steps that are always taken reach this fraction of the input's size.
+_NEAR = 0.06
+# A function of tiny inputs may round them away, as exp(x) - 1 does. Steps this long show that.
+_WARY = 0.01
 
 
 @dataclass(frozen=True)
@@ -39,6 +46,7 @@ class Discrepancy:
             of zero.
         agrees_elsewhere: Whether longer steps side with the rule, as they do when the function
             rounds inside, and is flat between the jumps.
+        tried: All the steps that were taken, longest first.
     """
 
     gap: float
@@ -49,15 +57,44 @@ class Discrepancy:
     rough: bool
     largest_change: float
     agrees_elsewhere: bool
+    tried: np.ndarray
 
 
-def steps_for(objective: Objective, leaf: int, relative: bool) -> np.ndarray:
-    """Steps from about the input's size, or 1 if that is more, down to a few rounding errors."""
-    size = 1.0 if relative else rms(objective.point[leaf]) or 1.0
+@dataclass(frozen=True)
+class Ladder:
+    """The steps that may be taken along a direction, which are tried from the shortest up.
+
+    Attributes:
+        steps: Longest first. There are none if `max_step` leaves too little room.
+        near: How many of the shortest are always tried.
+        wary: How many are tried before a rule is called wrong.
+        reach: The distance over which a slope of zero is judged.
+    """
+
+    steps: np.ndarray
+    near: int
+    wary: int
+    reach: float
+
+
+def ladder_for(objective: Objective, leaf: int, direction: np.ndarray, relative: bool) -> Ladder:
+    """Steps from a few rounding errors up to the input's size, or 1 if that is more."""
+    x, longest_element = objective.point[leaf], np.abs(direction).max()
+    size = 1.0 if relative else rms(x) or 1.0
     eps = float(jnp.finfo(objective.inputs[leaf].dtype).eps)
-    longest, shortest = max(size, 1.0), max(8 * eps, objective.eps, 1e-9) * size
-    count = int(np.clip(np.log(longest / shortest) / np.log(RATIO) + 2, 7, _MOST_STEPS))
-    return step_ladder(shortest, RATIO, count)
+    narrow, reach = objective.eps > 1e-4, max(size, 1.0)
+    shortest = max((1 if narrow else 8) * eps, objective.eps, 1e-9) * size
+    # Rounding the moved input may take it a little further.
+    limit = (objective.max_step * (1 - eps) - eps * np.abs(x).max() / 2) / longest_element
+
+    def count(longest: float) -> int:
+        return int(np.log(max(longest / shortest, 1)) / np.log(RATIO)) + 1
+
+    fewest = _FEWEST_NARROW if narrow else _FEWEST
+    most = min(max(count(reach), fewest), count(limit) if limit < np.inf else _MOST, _MOST)
+    steps = step_ladder(shortest, RATIO, most if most >= _FEWEST_NARROW else 0)
+    near, wary = (min(max(count(h), fewest), most) for h in (_NEAR * size, _WARY))
+    return Ladder(steps, near, max(near, wary), reach)
 
 
 def quotients(objective: Objective, leaf: int, direction: np.ndarray, step: float) -> list[float]:
@@ -73,10 +110,31 @@ def quotients(objective: Objective, leaf: int, direction: np.ndarray, step: floa
 def discrepancy(
     objective: Objective, leaf: int, direction: np.ndarray, steps: np.ndarray
 ) -> Discrepancy:
-    """Takes differences at every step, and trusts the best one that all shorter ones confirm."""
-    rows = [quotients(objective, leaf, direction, step) for step in steps]
-    gaps, asymmetries, changes = np.array(rows).T
-    found, noise = extrapolated_estimates(steps, gaps, asymmetries, RATIO, objective.rounding)
+    """The discrepancy that all these steps show."""
+    return next(discrepancies(objective, leaf, direction, steps, len(steps)))
+
+
+def discrepancies(
+    objective: Objective, leaf: int, direction: np.ndarray, steps: np.ndarray, first: int
+) -> Iterator[Discrepancy]:
+    """The discrepancy that the `first` shortest steps show, and then with each longer one."""
+    rows: list[list[float]] = []
+    for step in steps[::-1]:
+        rows.insert(0, quotients(objective, leaf, direction, step))
+        if len(rows) >= first:
+            yield _measured(objective, leaf, direction, steps[-len(rows) :], np.array(rows))
+
+
+def _measured(
+    objective: Objective, leaf: int, direction: np.ndarray, steps: np.ndarray, rows: np.ndarray
+) -> Discrepancy:
+    """Trusts the best step that all shorter ones confirm."""
+    gaps, asymmetries, changes = rows.T
+    if len(steps) < _FEWEST:  # too few to tell the noise from the curvature
+        noise = objective.rounding
+        found = plain_estimates(steps, gaps, noise / steps, RATIO, asymmetries)
+    else:
+        found, noise = extrapolated_estimates(steps, gaps, asymmetries, RATIO, objective.rounding)
     best = found.best_confirmed()
     gap, error = float(found.slopes[best]), float(found.errors[best])
     rounding = objective.rounding + objective.eps * objective.size
@@ -95,4 +153,5 @@ def discrepancy(
         rough=bool(noise > 1000 * rounding or jumps.any()),
         largest_change=float(np.max(changes[np.isfinite(changes)], initial=0.0)),
         agrees_elsewhere=bool(close.any()),
+        tried=steps,
     )

@@ -14,9 +14,11 @@ from gradkit._core import Value, displaced, extrapolated, norm
 from gradkit.diagnose._check._discrepancy import (
     RATIO,
     Discrepancy,
+    Ladder,
+    discrepancies,
     discrepancy,
+    ladder_for,
     quotients,
-    steps_for,
 )
 from gradkit.diagnose._check._objective import Objective, random_direction
 
@@ -34,6 +36,15 @@ _KINK = (
 _NOISE = (
     "Rounding hides the slope. Check a smaller part of the function, remove any large constant "
     "from its result, or use a wider dtype."
+)
+_NO_ROOM = "max_step leaves no room for steps that are longer than the input's rounding errors."
+_ROUNDED = (
+    "The rules are right when all is computed in float32, but rounding to the function's own "
+    "dtypes changes the gradient by {:.2g}%. Pass a larger rtol if that will do."
+)
+_OVERFLOW = (
+    "The rules are right when all is computed in float32, but in the function's own dtypes the "
+    "gradient is not finite. gk.find_nan names the line."
 )
 _STAIRS = "Long steps agree with the rule, and short ones do not: the function rounds inside."
 
@@ -81,14 +92,15 @@ def judge(
         others = [
             random_direction(rng, x) for _ in range(2 if x.size > 1 or np.iscomplexobj(x) else 0)
         ]
-        steps, verdicts = steps_for(objective, leaf, relative), []
+        verdicts = []
         for direction in (uphill, *others):
-            verdicts.append(_along(objective, leaf, scale * direction, steps, tolerances))
+            ladder = ladder_for(objective, leaf, scale * direction, relative)
+            verdicts.append(_along(objective, leaf, scale * direction, ladder, tolerances))
             if verdicts[-1].status == "fail":
                 return verdicts[-1]
         worst = max(verdicts, key=lambda verdict: (verdict.status != "pass", verdict.error))
         if worst.status == "pass":
-            return worst
+            return _in_own_dtypes(objective, leaf, worst, tolerances)
         first = first or worst
     assert first is not None
     return first
@@ -98,17 +110,42 @@ def _along(
     objective: Objective,
     leaf: int,
     direction: np.ndarray,
-    steps: np.ndarray,
+    ladder: Ladder,
     tolerances: Tolerances,
 ) -> Verdict:
     """The verdict along one direction, which has the shape of the input."""
-    found, terms = discrepancy(objective, leaf, direction, steps), objective.grads[leaf] * direction
-    if not np.isfinite(found.error):
-        return Verdict("inconclusive", np.inf, "The function is not finite on both sides.")
-    size = max(norm(terms), abs(terms.sum().real))
+    if not len(ladder.steps):
+        return Verdict("inconclusive", np.inf, _NO_ROOM)
+    terms = objective.grads[leaf] * direction
+    claimed = terms.sum().real
+    size, rule_noise = max(norm(terms), abs(claimed)), norm(objective.grads_noise[leaf] * direction)
+    is_zero = size <= _ERROR_BARS * rule_noise
+
+    def is_wrong(found: Discrepancy) -> bool:
+        return abs(found.gap) > _ERROR_BARS * (found.error + rule_noise) + tolerances.allowed * size
+
+    def is_flat(found: Discrepancy) -> bool:
+        return found.largest_change <= _ERROR_BARS * found.noise and not found.rough
+
+    def is_settled(found: Discrepancy) -> bool:
+        """Whether longer steps would tell nothing more."""
+        if is_wrong(found):  # a function that rounds inside has no slope between its jumps
+            has_slope = abs(found.gap + claimed) > 0.01 * abs(found.gap)
+            return len(found.tried) >= ladder.wary and has_slope
+        if is_zero and is_flat(found):
+            return False
+        close = abs(found.gap) <= tolerances.allowed * size
+        if close and abs(found.gap) + found.error <= tolerances.proven * size:
+            return True
+        return _is_kinked(found) or found.step < found.tried[3]
+
+    for found in discrepancies(objective, leaf, direction, ladder.steps, ladder.near):
+        if not np.isfinite(found.error):
+            return Verdict("inconclusive", np.inf, "The function is not finite on both sides.")
+        if is_settled(found):
+            break
     gap = abs(found.gap)
-    rule_noise = norm(objective.grads_noise[leaf] * direction)
-    if gap > _ERROR_BARS * (found.error + rule_noise) + tolerances.allowed * size:
+    if is_wrong(found):
         if found.agrees_elsewhere:
             return Verdict("inconclusive", gap / size, _STAIRS)
         # Cancellation inside can look rough too, but then the gap is small and very steady.
@@ -116,17 +153,41 @@ def _along(
         shift = found.step * direction
         if (found.rough and not steady) or gap < _kink_bound(objective, leaf, shift) / found.step:
             return Verdict("inconclusive", gap / max(size, gap), _KINK)
-        return _worst_element(objective, leaf, direction, steps, found, gap / max(size, gap))
-    if size <= _ERROR_BARS * rule_noise:
+        return _worst_element(objective, leaf, direction, found, gap / max(size, gap))
+    if is_zero:
         # A gradient of zero has no size of its own to be judged by.
-        if found.largest_change <= _ERROR_BARS * found.noise and not found.rough:
+        if is_flat(found):
             return Verdict("pass", 0.0)
-        size = max(found.largest_change, objective.size) / steps[0]
+        size = max(found.largest_change / found.tried[0], objective.size / ladder.reach)
     error = (gap + found.error) / size if size else np.inf
     if error <= tolerances.proven:
         return Verdict("pass", error)
-    kinked = found.kink > found.error and found.kink * found.step > 10 * found.noise
-    return Verdict("inconclusive", error, _KINK if kinked or found.rough else _NOISE)
+    if _is_kinked(found) or found.rough:
+        return Verdict("inconclusive", error, _KINK)
+    held_back = objective.max_step < np.inf and not is_settled(found)
+    return Verdict("inconclusive", error, _NOISE + " A larger max_step may help too." * held_back)
+
+
+def _is_kinked(found: Discrepancy) -> bool:
+    return found.kink > found.error and found.kink * found.step > 10 * found.noise
+
+
+def _in_own_dtypes(
+    objective: Objective, leaf: int, passed: Verdict, tolerances: Tolerances
+) -> Verdict:
+    """The verdict on a gradient that has passed in float32, once its own rounding is counted."""
+    if objective.own_grads is None:
+        return passed
+    own, wide = objective.own_grads[leaf], objective.grads[leaf]
+    gap, size = norm(own - wide), norm(wide)
+    if size < gap / 100:  # a gradient of zero has no size of its own to be judged by
+        size = max(size, objective.size / (norm(objective.point[leaf]) or 1.0))
+    error = passed.error + (gap / size if size else np.inf if gap else 0.0)
+    if error <= tolerances.proven:
+        return Verdict("pass", error)
+    if not np.isfinite(own).all():
+        return Verdict("inconclusive", np.inf, _OVERFLOW)
+    return Verdict("inconclusive", error, _ROUNDED.format(100 * error))
 
 
 def _kink_bound(objective: Objective, leaf: int, shift: np.ndarray) -> float:
@@ -159,7 +220,6 @@ def _worst_element(
     objective: Objective,
     leaf: int,
     direction: np.ndarray,
-    steps: np.ndarray,
     found: Discrepancy,
     error: float,
 ) -> Verdict:
@@ -181,7 +241,7 @@ def _worst_element(
     size, analytic = abs(flat[worst]), grad.ravel()[worst]
     numeric = analytic + sum(
         np.conj(unit)
-        * discrepancy(objective, leaf, _nonzero_at(x, worst, unit * size), steps).gap
+        * discrepancy(objective, leaf, _nonzero_at(x, worst, unit * size), found.tried).gap
         / size
         for unit in _units(x)
     )
@@ -194,9 +254,12 @@ def _not_finite(objective: Objective, leaf: int) -> Verdict:
     x, grad = objective.point[leaf], objective.grads[leaf]
     worst = int(np.argmin(np.isfinite(grad)))
     index = tuple(map(int, np.unravel_index(worst, x.shape)))
+    direction = _nonzero_at(x, worst, 1)
+    ladder = ladder_for(objective, leaf, direction, relative=False)
+    if not len(steps := ladder.steps[-ladder.wary :]):
+        return Verdict("inconclusive", np.inf, _NO_ROOM)
     objective.grads[leaf] = np.zeros_like(grad)
-    steps = steps_for(objective, leaf, relative=False)
-    found = discrepancy(objective, leaf, _nonzero_at(x, worst, 1), steps)
+    found = discrepancy(objective, leaf, direction, steps)
     objective.grads[leaf] = grad
     advice = "gk.find_nan names the line."
     if found.error <= 0.01 * max(abs(found.gap), found.largest_change / steps[0]):

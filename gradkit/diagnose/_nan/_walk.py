@@ -95,12 +95,9 @@ class Walk(Interpreter[Labelled]):
         return is_inexact(out)
 
     def cond(self, cond: Cond, args: list[Labelled]) -> Sequence[Labelled]:
-        branches, platforms = cond.branches, cond.platforms
-        if platforms is not None:
-            here = jax.default_backend().replace("gpu", "cuda")
-            chosen = next(i for i, names in enumerate(platforms) if not names or here in names)
-            return self.run(branches[chosen], args[1:])
-        each = [partial(_traced, body, self.target) for body in branches]
+        if cond.platforms is not None:
+            return self.run(cond.local_branch, args[1:])
+        each = [partial(_traced, body, self.target) for body in cond.branches]
         self.clock, outs = lax.switch(args[0].value, each, self.clock, args[1:])
         return outs
 
