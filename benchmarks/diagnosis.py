@@ -1,6 +1,8 @@
-"""How long `gk.find_nan` takes on a long scan, beside compiling and running its gradient."""
+"""How long `gk.find_nan` takes on a long scan and on MJX, beside a first call of `jit(grad)`."""
 
+import argparse
 import time
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +12,14 @@ import gradkit as gk
 from gradkit import nn
 
 STEPS, BATCH, HIDDEN = 10_000, 8, 64
+SPHERE = """
+<mujoco>
+  <worldbody>
+    <geom type="plane" size="1 1 .1"/>
+    <body pos="0 0 .101"><joint type="slide" axis="0 0 1"/><geom size=".1"/></body>
+  </worldbody>
+</mujoco>
+"""
 
 
 def make_loss():
@@ -25,23 +35,50 @@ def make_loss():
     return loss
 
 
-def seconds(run):
+def make_rollout():
+    """Steps of MJX in which a sphere hits a plane, so that the contact solver runs."""
+    import mujoco
+    from mujoco import mjx
+
+    model = mjx.put_model(mujoco.MjModel.from_xml_string(SPHERE))
+    start = mjx.make_data(model)
+
+    def loss(gain, xs):
+        def step(data, x):
+            return mjx.step(model, data.replace(qfrc_applied=jnp.sqrt(gain * x))), None
+
+        return jax.lax.scan(step, start.replace(qvel=start.qvel - 1), xs)[0].qpos[0]
+
+    return gk.reverse_mode(loss)
+
+
+def first_call(fn, *args):
+    """The seconds that a call takes when nothing is traced or compiled yet, and its result."""
+    jax.clear_caches()
     started = time.perf_counter()
-    result = jax.block_until_ready(run())
+    result = jax.block_until_ready(fn(*args))
     return time.perf_counter() - started, result
 
 
-def main():
-    describe_machine()
-    params = {"cell": nn.lstm_init(jax.random.key(0), 4, HIDDEN), "gain": 1.0}
-    xs = jnp.ones((STEPS, BATCH, 4))
-    plain, _ = seconds(lambda: jax.jit(jax.grad(make_loss()))(params, xs))
-    header("Fault", "`gk.find_nan`, s", "Relative to a first call of `jit(grad)`")
+def compare(name, make, params, xs, at):
+    plain, _ = first_call(jax.jit(jax.grad(make())), params, xs)
     for phase, value in (("forward", -1), ("backward", 0), ("none", 1)):
-        faulty = xs.at[STEPS - 10, 3, 1].set(value)
-        took, found = seconds(lambda xs=faulty: gk.find_nan(make_loss(), params, xs))
-        assert (found.phase if found else "none") == phase
-        row(phase, f"{took:.1f}", f"{took / plain:.1f}x")
+        search = partial(gk.find_nan, make(), progress=False)
+        took, found = first_call(search, params, xs.at[at].set(value))
+        assert (found.phase, found.steps) == (phase, at[:1]) if found else phase == "none"
+        row(name, phase, f"{took:.1f}", f"{took / plain:.1f}x")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--mjx", action="store_true", help="also time MJX, which takes minutes")
+    options = parser.parse_args()
+    describe_machine()
+    header("Program", "Fault", "`gk.find_nan`, s", "Relative to a first call of `jit(grad)`")
+    params = {"cell": nn.lstm_init(jax.random.key(0), 4, HIDDEN), "gain": 1.0}
+    compare("LSTM", make_loss, params, jnp.ones((STEPS, BATCH, 4)), (STEPS - 10, 3, 1))
+    if options.mjx:
+        compare("MJX", make_rollout, 1.0, jnp.ones((2, 1)), (0, 0))
 
 
 if __name__ == "__main__":

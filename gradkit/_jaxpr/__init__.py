@@ -20,7 +20,7 @@ from gradkit._jaxpr._compat.conventions import (
     runs_backward,
     wrapped_functions,
 )
-from gradkit._jaxpr._compat.equinox import carries_its_step, is_inner_level
+from gradkit._jaxpr._compat.equinox import carries_its_step, is_inner_level, is_plumbing
 from gradkit._jaxpr._compat.frames import (
     custom_call_of,
     enclosing_definitions,
@@ -205,6 +205,7 @@ __all__ = [
     "is_jax_function",
     "is_linear_input",
     "is_own",
+    "is_plumbing",
     "is_reference",
     "is_threefry_key",
     "is_tracing",

@@ -1,4 +1,4 @@
-"""How to read the step from the loops of Equinox, on which diffrax and optimistix are built.
+"""What gradkit infers from the insides of Equinox, on which diffrax and optimistix are built.
 
 Equinox promises none of this. tests/diagnose/test_libraries.py fails when it changes.
 """
@@ -11,6 +11,11 @@ from gradkit._core import is_jax_file
 from gradkit._jaxpr._compat import kinds
 from gradkit._jaxpr._compat.conventions import has_scope
 from gradkit._jaxpr._compat.frames import own_stack_of
+
+
+def is_plumbing(file: str) -> bool:
+    """Whether a file only does arithmetic or runs loops for the library that calls it."""
+    return "/equinox/internal/" in Path(file).as_posix()
 
 
 def carries_its_step(eqn: JaxprEqn) -> bool:

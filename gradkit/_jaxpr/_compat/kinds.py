@@ -37,6 +37,8 @@ PLAIN_CALLS = JIT | _kind("closed_call eval_jaxpr")
 CHECKPOINT = _kind("remat2")
 CUSTOM_JVP = _kind("custom_jvp_call")
 CUSTOM_VJP = _kind("custom_vjp_call")
+# What forward mode makes of a `custom_vjp`. It can be transposed, but not run.
+CUSTOM_LIN = _kind("custom_lin")
 CUSTOM_CALLS = CUSTOM_JVP | CUSTOM_VJP
 LAX_SCAN = _kind("scan")
 GRADKIT_SCAN = _kind("gradkit_scan")
@@ -210,6 +212,7 @@ CALLBACKS = PRINTS | _kind("buffer_callback io_callback pure_callback")
 # gradkit's own primitives, for the passes in other packages than the ones that define them.
 ATTACH = _kind("gradkit_attach")
 OUTSIDE_CODE = (CALLBACKS - PRINTS) | _kind("ffi_call")
+SEALED = _kind("gradkit_sealed")
 SEALED = _kind("gradkit_sealed")
 TAP = _kind("gradkit_tap")
 ZEROS = _kind("gradkit_zeros")

@@ -1,8 +1,9 @@
 """`gk.check_grad` and `gk.assert_grad`.
 
-The function becomes an `Objective`, and each input gets a verdict of its own. Two faults that the
-gradient alone does not show are looked for too: a custom rule whose forward half returns another
-value than its function, and an op whose jvp disagrees with its bprop.
+The function becomes an `Objective`, and each input gets a verdict of its own. Three faults that
+the gradient alone does not show are looked for too: an op that is declared linear and is not, a
+custom rule whose forward half returns another value than its function, and an op whose jvp
+disagrees with its bprop.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,6 +20,7 @@ from gradkit._core import Aval, PyTree, Value, in_double, is_inexact, merge, sel
 from gradkit._jaxpr import differentiated, kinds, trace
 from gradkit.diagnose._arguments import Arguments
 from gradkit.diagnose._check._judge import Tolerances, Verdict, judge
+from gradkit.diagnose._check._linear import false_claim
 from gradkit.diagnose._check._objective import FlatFunction, Objective, random_direction, rms
 from gradkit.diagnose._check._report import GradReport
 from gradkit.diagnose._check._widen import CannotWidenError, is_narrow
@@ -168,7 +170,9 @@ def _check(
     if not all(np.isfinite(y).all() for y in objective.outputs):
         reason = "The function's value is not finite here. gk.find_nan names the line."
         return GradReport(status="inconclusive", error=np.inf, reason=reason)
-    report = _wrong_forward(objective, tolerances)
+    report = false_claim(fn, objective.given, rtol, max_step, rng) if jit else None
+    if report is None:
+        report = _wrong_forward(objective, tolerances)
     if report is None:
         report = _summary(objective, names, tolerances, rng)
     if report and any(map(_has_two_rules, eqns or ())):
@@ -220,8 +224,9 @@ def _wrong_forward(objective: Objective, tolerances: Tolerances) -> GradReport |
         if (gaps > tolerances.allowed * size + 20 * np.nan_to_num(noise).max(initial=0)).any():
             worst = np.argmax(gaps)
             reason = (
-                "The fwd of a custom rule disagrees with its function: the result holds "
-                f"{plain.flat[worst]:.6g} when called, and {in_vjp.flat[worst]:.6g} under grad."
+                "The fwd of a custom rule, or an op's def_forward, disagrees with its function: "
+                f"the result holds {plain.flat[worst]:.6g} when called, and "
+                f"{in_vjp.flat[worst]:.6g} under grad."
             )
             return GradReport(status="fail", error=gaps.max() / (size or 1), reason=reason)
     return None
@@ -242,7 +247,7 @@ def _wrong_jvp(
 
     try:
         forward = objective.compiled(pushforward, objective.given, objective.given)
-    except (TypeError, NotImplementedError):
+    except (TypeError, NotImplementedError):  # something else has no forward mode
         return None
     for leaf, name in enumerate(names):
         for sign in (
@@ -253,11 +258,7 @@ def _wrong_jvp(
             tangents[leaf] = jnp.asarray(sign, objective.inputs[leaf].dtype)
             try:
                 changes = forward(objective.arrays, tangents)
-            except (
-                TypeError,
-                NotImplementedError,
-                CannotWidenError,
-            ):  # something else has no forward mode
+            except (TypeError, NotImplementedError, CannotWidenError):
                 return None
             pairs = zip(objective.weights, changes, strict=True)
             by_jvp = np.concatenate([(w * in_double(change)).ravel() for w, change in pairs])

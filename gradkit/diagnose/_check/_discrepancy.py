@@ -69,12 +69,14 @@ class Ladder:
         near: How many of the shortest are always tried.
         wary: How many are tried before a rule is called wrong.
         reach: The distance over which a slope of zero is judged.
+        is_cut: Whether `max_step` has taken away the longest steps.
     """
 
     steps: np.ndarray
     near: int
     wary: int
     reach: float
+    is_cut: bool
 
 
 def ladder_for(objective: Objective, leaf: int, direction: np.ndarray, relative: bool) -> Ladder:
@@ -82,7 +84,7 @@ def ladder_for(objective: Objective, leaf: int, direction: np.ndarray, relative:
     x, longest_element = objective.point[leaf], np.abs(direction).max()
     size = 1.0 if relative else rms(x) or 1.0
     eps = float(jnp.finfo(objective.inputs[leaf].dtype).eps)
-    narrow, reach = objective.eps > 1e-4, max(size, 1.0)
+    narrow, reach = objective.is_narrow, max(size, 1.0)
     shortest = max((1 if narrow else 8) * eps, objective.eps, 1e-9) * size
     # Rounding the moved input may take it a little further.
     limit = (objective.max_step * (1 - eps) - eps * np.abs(x).max() / 2) / longest_element
@@ -91,10 +93,11 @@ def ladder_for(objective: Objective, leaf: int, direction: np.ndarray, relative:
         return int(np.log(max(longest / shortest, 1)) / np.log(RATIO)) + 1
 
     fewest = _FEWEST_NARROW if narrow else _FEWEST
-    most = min(max(count(reach), fewest), count(limit) if limit < np.inf else _MOST, _MOST)
+    wanted = min(max(count(reach), fewest), _MOST)
+    most = min(wanted, count(limit)) if limit < np.inf else wanted
     steps = step_ladder(shortest, RATIO, most if most >= _FEWEST_NARROW else 0)
     near, wary = (min(max(count(h), fewest), most) for h in (_NEAR * size, _WARY))
-    return Ladder(steps, near, max(near, wary), reach)
+    return Ladder(steps, near, max(near, wary), reach, most < wanted)
 
 
 def quotients(objective: Objective, leaf: int, direction: np.ndarray, step: float) -> list[float]:

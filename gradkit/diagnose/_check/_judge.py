@@ -37,6 +37,7 @@ _NOISE = (
     "Rounding hides the slope. Check a smaller part of the function, remove any large constant "
     "from its result, or use a wider dtype."
 )
+_FLAT = "The function is flat within max_step, and the rule is not. It may round inside."
 _NO_ROOM = "max_step leaves no room for steps that are longer than the input's rounding errors."
 _ROUNDED = (
     "The rules are right when all is computed in float32, but rounding to the function's own "
@@ -101,6 +102,9 @@ def judge(
         worst = max(verdicts, key=lambda verdict: (verdict.status != "pass", verdict.error))
         if worst.status == "pass":
             return _in_own_dtypes(objective, leaf, worst, tolerances)
+        # Shorter steps would only stay between the jumps.
+        if any(verdict.reason in (_STAIRS, _FLAT) for verdict in verdicts):
+            return worst
         first = first or worst
     assert first is not None
     return first
@@ -119,7 +123,8 @@ def _along(
     terms = objective.grads[leaf] * direction
     claimed = terms.sum().real
     size, rule_noise = max(norm(terms), abs(claimed)), norm(objective.grads_noise[leaf] * direction)
-    is_zero = size <= _ERROR_BARS * rule_noise
+    # In a narrow float, the nudges that measure the noise are long enough to change the gradient.
+    is_zero = size <= (1 if objective.is_narrow else _ERROR_BARS) * rule_noise
 
     def is_wrong(found: Discrepancy) -> bool:
         return abs(found.gap) > _ERROR_BARS * (found.error + rule_noise) + tolerances.allowed * size
@@ -127,11 +132,14 @@ def _along(
     def is_flat(found: Discrepancy) -> bool:
         return found.largest_change <= _ERROR_BARS * found.noise and not found.rough
 
+    def has_slope(found: Discrepancy) -> bool:
+        """A function that rounds inside has none between its jumps."""
+        return abs(found.gap + claimed) > 0.01 * abs(found.gap)
+
     def is_settled(found: Discrepancy) -> bool:
         """Whether longer steps would tell nothing more."""
-        if is_wrong(found):  # a function that rounds inside has no slope between its jumps
-            has_slope = abs(found.gap + claimed) > 0.01 * abs(found.gap)
-            return len(found.tried) >= ladder.wary and has_slope
+        if is_wrong(found):
+            return len(found.tried) >= ladder.wary and has_slope(found)
         if is_zero and is_flat(found):
             return False
         close = abs(found.gap) <= tolerances.allowed * size
@@ -148,6 +156,8 @@ def _along(
     if is_wrong(found):
         if found.agrees_elsewhere:
             return Verdict("inconclusive", gap / size, _STAIRS)
+        if ladder.is_cut and not has_slope(found):
+            return Verdict("inconclusive", gap / size, _FLAT)
         # Cancellation inside can look rough too, but then the gap is small and very steady.
         steady = 10 * _ERROR_BARS * found.error < gap < size / 5
         shift = found.step * direction
@@ -164,7 +174,7 @@ def _along(
         return Verdict("pass", error)
     if _is_kinked(found) or found.rough:
         return Verdict("inconclusive", error, _KINK)
-    held_back = objective.max_step < np.inf and not is_settled(found)
+    held_back = ladder.is_cut and not is_settled(found)
     return Verdict("inconclusive", error, _NOISE + " A larger max_step may help too." * held_back)
 
 
@@ -181,7 +191,7 @@ def _in_own_dtypes(
     own, wide = objective.own_grads[leaf], objective.grads[leaf]
     gap, size = norm(own - wide), norm(wide)
     if size < gap / 100:  # a gradient of zero has no size of its own to be judged by
-        size = max(size, objective.size / (norm(objective.point[leaf]) or 1.0))
+        size = max(objective.size, objective.magnitude) / (norm(objective.point[leaf]) or 1.0)
     error = passed.error + (gap / size if size else np.inf if gap else 0.0)
     if error <= tolerances.proven:
         return Verdict("pass", error)

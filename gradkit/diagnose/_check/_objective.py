@@ -45,6 +45,7 @@ class Objective:
         grads_noise, outputs_noise: How far both change when the inputs move by a rounding error.
         own_grads: `grads` in the function's own dtypes, if it is otherwise run in float32, or None.
         eps: The machine epsilon of the narrowest dtype that the function is run in.
+        magnitude: The norm of the objective's terms.
         rounding: The least that rounding adds to the objective.
         size: How much the objective would change if every input moved by its own size.
     """
@@ -88,10 +89,16 @@ class Objective:
         nudged = [self._outputs_and_grads(self._nudged(rng)) for _ in range(2)]
         self.outputs_noise = _spread(self.outputs_in_vjp, [outputs for outputs, _ in nudged])
         self.grads_noise = _spread(self.grads, [grads for _, grads in nudged])
-        self.rounding = self.eps / 4 * _joint_norm(map(np.multiply, self.weights, self.outputs))
+        self.magnitude = _joint_norm(map(np.multiply, self.weights, self.outputs))
+        self.rounding = self.eps / 4 * self.magnitude
         self.size = _joint_norm(map(np.multiply, map(np.nan_to_num, self.grads), self.point))
         own = jax.jit(backward)(self.given, self.cotangents)[1] if widen else None
         self.own_grads = own and list(map(in_double, own))
+
+    @property
+    def is_narrow(self) -> bool:
+        """Whether the function is run in a float of fewer than 32 bits."""
+        return self.eps > float(np.finfo(np.float32).eps)
 
     def compiled(self, fn: Callable[..., PyTree], *args: PyTree) -> Callable[..., PyTree]:
         """`fn`, for arguments like `as_run(args)`."""
@@ -125,8 +132,9 @@ class Objective:
 
     def _nudged(self, rng: np.random.Generator) -> list[Value]:
         """The inputs, each moved at random by about one rounding error."""
+        ulps = 2 / 3 if self.is_narrow else 2
         shifts = [
-            2 * float(jnp.finfo(given.dtype).eps) * np.abs(x) * random_direction(rng, x)
+            ulps * float(jnp.finfo(given.dtype).eps) * np.abs(x) * random_direction(rng, x)
             for x, given in zip(self.point, self.inputs, strict=True)
         ]
         shifts = [shift * (np.abs(shift) < self.max_step / 2) for shift in shifts]

@@ -73,7 +73,10 @@ class _Widener(Rewriter):
             return args
         if eqn in kinds.SCATTER_ADD | kinds.SCATTER_SET:
             scatter = lax.scatter_add if eqn in kinds.SCATTER_ADD else lax.scatter
-            return [scatter(*args, params["dimension_numbers"], mode=params["mode"])]
+            into, indices, updates = args
+            return [
+                scatter(into, indices, updates, params["dimension_numbers"], mode=params["mode"])
+            ]
         if eqn in _FOR_ANY_FLOAT | kinds.PRINTS:
             wide = {name: _wide_parameter(value) for name, value in params.items()}
             return bind(eqn.replace(params=wide), args)

@@ -17,6 +17,7 @@ from gradkit._jaxpr import (
     control_flow,
     has_own_rule,
     is_inner_level,
+    is_plumbing,
     is_user_loop,
     kinds,
     library_call,
@@ -89,8 +90,7 @@ def explain(
         event = f"the derivative of {_describe(origin, index)}, which takes {event}"
     event += f", inside {function}" if function and function != operation else ""
     lines, steps = user_lines(*paths) or [start], _steps(path, counts)
-    inner_lines = takewhile(lambda line: is_library_file(line.file), calling_lines(*paths))
-    library = None if is_library_file(lines[0].file) else next(inner_lines, None)
+    library = _library_line(paths)
     dropped = not backward and birth.reaches != "the loss"
     advice = hint(operation, function, operands, value, backward, dropped, in_loop=bool(steps))
     return NanReport(
@@ -113,6 +113,12 @@ def explain(
         _event=event,
         _own_loop=own_loop,
     )
+
+
+def _library_line(paths: list[Path]) -> Line | None:
+    """The innermost line of the libraries that the user's line called, if it called any."""
+    inside = takewhile(lambda line: is_library_file(line.file), calling_lines(*paths))
+    return min(inside, key=lambda line: is_plumbing(line.file), default=None)
 
 
 def _in_argument(birth: Birth, arguments: Arguments, start: Line) -> NanReport:

@@ -72,7 +72,8 @@ class Follower:
     def __init__(self, program: ClosedJaxpr, args: Leaves, progress: Progress) -> None:
         self.program, self.progress, self._args = program, progress, args
         # Some calls are traced anew each time that they are opened.
-        self.node = node = cache(control_flow)
+        node: Callable[[JaxprEqn], Any] = cache(control_flow)
+        self.node = node
         self.size = cache(lambda eqn: sum(1 for _ in nested([eqn])))
         self.without_labels = cache(lambda eqn: skipper(node(eqn)))
         self.with_labels = cache(
@@ -210,7 +211,7 @@ class _EagerWalk(Walk):
         return outs
 
     def _skip(self, *args: Any) -> Any:
-        key, skipped = (self.path, *map(int, args[-2:])), self._follower.skipped
+        key, skipped = (self.path, int(args[-2]), int(args[-1])), self._follower.skipped
         if key in skipped:
             return skipped[key]
         result = self._compiled(partial(self._follower.without_labels(self.eqn), *args))

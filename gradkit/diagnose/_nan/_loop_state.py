@@ -17,10 +17,9 @@ from gradkit._jaxpr import (
     fits_numpy,
     inputs_read,
     stacked_type,
-    zeros_of_type,
 )
 from gradkit.diagnose._nan._labels import CLEAN, Labelled, any_in
-from gradkit.diagnose._nan._skip import faults, has_faults
+from gradkit.diagnose._nan._skip import blank, faults, has_faults
 from gradkit.diagnose._nan._walk import NEVER, choose, parts
 
 
@@ -167,7 +166,7 @@ def _same_labels(a: Labelled, b: Labelled) -> bool:
 
 def _joined(blocks: list[Labelled], row: Aval) -> Labelled:
     if not blocks:
-        return Labelled(zeros_of_type(stacked_type(row, 0)))
+        return Labelled(blank(stacked_type(row, 0)))
     values = [block.value for block in blocks]
     value = values[0] if len(values) == 1 else (np if fits_numpy(row) else jnp).concatenate(values)
     if not any_in(blocks):

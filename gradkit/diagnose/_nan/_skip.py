@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from gradkit._core import Leaves, Value, is_inexact, unsharded
+from gradkit._core import Aval, Leaves, Value, is_inexact, is_key, unsharded
 from gradkit._jaxpr import (
     Scan,
     While,
@@ -28,6 +28,11 @@ def faults(x: Value) -> Value:
         return None
     xp = namespace(x)
     return xp.where(xp.isfinite(x), xp.zeros_like(x), x)
+
+
+def blank(aval: Aval) -> Value:
+    """Zeros of a type, which may be that of keys."""
+    return jnp.zeros(aval.shape, aval.dtype) if is_key(aval) else zeros_of_type(aval)
 
 
 def skipper(loop: Scan | While) -> Callable[..., Any]:
@@ -80,8 +85,8 @@ def _skip(
         return done + 1, carry, outs, ys
 
     length, rows = loop.length if isinstance(loop, Scan) else 0, body.out_avals[count:]
-    ys = [zeros_of_type(stacked_type(row, length)) for row in rows]
-    state = (start, carry, [*carry, *map(zeros_of_type, rows)], ys)
+    ys = [blank(stacked_type(row, length)) for row in rows]
+    state = (start, carry, [*carry, *map(blank, rows)], ys)
     return lax.while_loop(goes_on, step, state)
 
 
