@@ -72,6 +72,14 @@ def test_coefficients_are_not_held_to_the_claim():
     assert "is not linear" in gk.check_grad(square, X[1], POSITIVE, argnums=0).reason
 
 
+@pytest.mark.parametrize(("offset", "status"), [(0, "pass"), (1, "fail")])
+def test_host_code_may_take_its_coefficients_as_inputs(offset, status):
+    host = gk.external.function(lambda a, x: a @ x + offset, lambda a, x, out, dout: (None, None))
+    product = gk.op(lambda a, x: host(a, x), name="on_host", linear=True)
+    product.def_bprop(lambda a, x, out, dout: (jnp.outer(dout, x), dout @ a))
+    assert gk.check_grad(product, X, POSITIVE).status == status
+
+
 def magnitude(offset=0.0):
     op = gk.op(lambda x: jnp.abs(x), name="magnitude")
     op.def_forward(lambda x: (jnp.abs(x) + offset, x / jnp.sqrt(x * x)))

@@ -152,10 +152,10 @@ def _fault(
     """How the op fails to be linear and by how much, or None.
 
     It must be linear in all its inputs together, or in those that the checked arguments have
-    `moved`. Outside code cannot close over coefficients, so any run of its inputs will do.
+    `moved`. An external function cannot close over coefficients, so any run of its inputs will do.
     """
     groups = [call.own, moved]
-    outside = any(path[-1] in kinds.OUTSIDE_CODE for path in nested(call.program.eqns))
+    outside = any(path[-1] in kinds.HOST_CALL for path in nested(call.program.eqns))
     if (outside or not moved) and len(call.own) <= _MOST_OPERANDS:
         groups += [call.own[i:j] for i, j in combinations(range(len(call.own) + 1), 2)]
     function, faults = jax.jit(partial(evaluate, call.program)), []
