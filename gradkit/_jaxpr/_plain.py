@@ -21,8 +21,14 @@ _FOLDED = kinds.VECTORISABLE | kinds.JIT | kinds.SCATTERS | kinds.SORT
 
 
 def _must_go(eqn: JaxprEqn) -> bool:
+    return is_own(eqn) or _only_places(eqn)
+
+
+def _only_places(eqn: JaxprEqn) -> bool:
+    """Whether an equation passes its operands on, and names no device for them."""
+    is_copy = eqn in kinds.DEVICE_PUT and all(device is None for device in eqn.params["devices"])
     # A barrier would hide from a reader that the indices behind it are constants.
-    return is_own(eqn) or eqn in kinds.BARRIER
+    return is_copy or eqn in kinds.BARRIER
 
 
 class PlainRewriter(Rewriter):
@@ -39,7 +45,7 @@ class PlainRewriter(Rewriter):
             return super().primitive(args)
 
     def primitive(self, args: list[Value]) -> Leaves:
-        if self.eqn in kinds.BARRIER:
+        if _only_places(self.eqn):
             return args
         if (form := plain_form(self.eqn)) is None:
             what = self.eqn.params.get("host", name_of(self.eqn))

@@ -66,7 +66,10 @@ def test_a_subgraph_with_repeated_nodes_and_padding(make, traced):
 def test_a_subgraph_that_does_not_fit_is_an_error():
     graph, nodes = sparse.SparseTensor(INDICES, VALUES, SHAPE), np.arange(6)
     cut = partial(sparse.subgraph, graph, nnz=13)
-    for run in (cut, jax.jit(lambda nodes: cut(nodes).values), jax.jit(lambda x: cut(x).indices)):
+    parts = (
+        partial(lambda k, x: jax.tree.leaves(cut(x, return_entries=True))[k], k) for k in range(3)
+    )
+    for run in (cut, *map(jax.jit, parts)):
         with pytest.raises(Exception, match="nnz is 13, but the subgraph has 14 entries"):
             jax.block_until_ready(run(nodes))
     with pytest.raises(ValueError, match=r"rows\[1\] is -1"):
@@ -110,6 +113,7 @@ def test_a_batch_gives_what_each_graph_gives():
     batch = sparse.batch_graphs(graphs, nodes, edges, num_nodes=7, nnz=6, num_graphs=3)
     assert batch.graph_ids.tolist() == [0, 0, 1, 1, 1, 3, 3]
     assert_close(*both(batch))
+    assert sparse.batch_graphs(graphs, [[1, 2], [3, 4, 5]]).nodes.tolist() == [1, 2, 3, 4, 5]
     with pytest.raises(ValueError, match="nnz is 4, but there are 5 edges"):
         sparse.batch_graphs(graphs, nnz=4)
     with pytest.raises(ValueError, match=r"Graph 0 has 2 nodes, but nodes\[0\] has shape \(3, 2\)"):

@@ -111,6 +111,10 @@ def test_the_state_follows_each_tensors_own_entries():
     for moment in (adam.mu, adam.nu):
         assert [x.tolist() for x in jax.tree.leaves(moment)] == [[1, 2, 3], [3, 1, 0], [1, 0, 3]]
     assert adam.count == 1
+    rprop = sparse.remap_state(sparse.values_only(optax.rprop(0.5)).init(old), old, new)[0]
+    assert all((x == 0.5).all() for x in jax.tree.leaves(rprop.step_sizes))
+    with pytest.raises(ValueError, match=r"optax\.flatten"):
+        sparse.remap_state(sparse.values_only(optax.flatten(optax.adam(0.1))).init(old), old, new)
     with pytest.raises(ValueError, match="belongs to none"):
         sparse.remap_state(state, old["w"], new["w"])
     with pytest.raises(ValueError, match="values_only"):

@@ -9,6 +9,8 @@ import pytest
 import scipy.io
 import scipy.sparse.linalg
 from jax import export, lax
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
 
 import gradkit as gk
 from gradkit import sparse
@@ -143,6 +145,40 @@ def test_iterative_methods_are_right_or_fail_on_hard_matrices(data, name, method
         assert "did not converge" in str(error)
     else:
         np.testing.assert_allclose(got, want, atol=1e-2 * abs(want).max())
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("method", ["cg", "bicgstab"])
+def test_a_residual_that_rounds_to_zero_proves_nothing(method):
+    factors = rng.integers(-3, 4, (2000, 3, 2))
+    nearly = factors @ factors.transpose(0, 2, 1) + 10.0 ** rng.integers(
+        -7, 1, (2000, 1, 1)
+    ) * np.eye(3)
+    scaled = np.triu(rng.integers(1, 4, (2000, 3, 3))) * 10.0 ** rng.integers(-4, 5, (2000, 1, 3))
+    matrices = np.concatenate([nearly, scaled]).astype("f")
+    matrices = matrices[np.linalg.cond(matrices.astype(float)) < 1e12]
+    b = (matrices @ rng.integers(1, 4, (len(matrices), 3, 1))).astype("f")
+
+    def solve(matrix, b):
+        return sparse.solve(sparse.triu(matrix, -3), b, method=method, throw=False)
+
+    got, want = jax.jit(jax.vmap(solve))(matrices, b), np.linalg.solve(matrices.astype(float), b)
+    errors = np.linalg.norm(got - want, axis=1) / np.linalg.norm(want, axis=1)
+    assert np.nanmax(errors) < 0.02 and np.isfinite(errors).mean() > 0.15
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("method", ["direct", "cg"])
+def test_columns_on_two_devices(method):
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], ("k",), axis_types=(AxisType.Auto,))
+
+    def both(matrix, b):
+        return sparse.aggregate(matrix, sparse.solve(matrix + matrix.T, b, method=method))
+
+    mapped = jax.shard_map(both, mesh=mesh, in_specs=(P(), P(None, "k")), out_specs=P(None, "k"))
+    args = sparse.SparseTensor(INDICES, regular(), (N, N)), normal(rng, N, 2)
+    gradients = (jax.jit(jax.grad(lambda *x, f=f: score(f(*x)), (0, 1))) for f in (mapped, both))
+    assert_close(*(jax.device_get(gradient(*args)) for gradient in gradients))
 
 
 @pytest.mark.parametrize("method", ["direct", "cg"])

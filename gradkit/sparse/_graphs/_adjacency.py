@@ -64,5 +64,5 @@ def normalize(graph: Tensor, mode: Literal["symmetric", "row"] = "symmetric") ->
     for axis in (1,) if mode == "row" else (1, 0):
         degrees = graph.sum(axis, keepdims=True)
         safe = jnp.where(degrees == 0, 1, degrees)
-        out *= jnp.where(degrees == 0, 0, 1 / (safe if mode == "row" else jnp.sqrt(safe)))
+        out /= jnp.where(degrees == 0, jnp.inf, safe if mode == "row" else jnp.sqrt(safe))
     return out.astype(dtype)

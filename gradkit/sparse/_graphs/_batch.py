@@ -110,7 +110,11 @@ def _joined(features: Sequence[PyTree] | None, lengths: list[int], name: str) ->
                 )
         return np.concatenate(arrays)
 
-    return jax.tree.map(join, *features)
+    return jax.tree.map(join, *features, is_leaf=_is_list_of_numbers)
+
+
+def _is_list_of_numbers(node: Any) -> bool:
+    return isinstance(node, list) and all(map(np.isscalar, jax.tree.leaves(node)))
 
 
 def _padded(array: np.ndarray, length: int, fill: int = 0) -> Array:

@@ -55,7 +55,7 @@ def subgraph(
         indices, entries, count = _traced_edges(coordinates(graph), *chosen, graph.shape, nnz)
         values = picked(graph, entries)
         failed = guard(_too_many, count > nnz, count, nnz)
-        indices = jnp.where(failed, 0, indices)
+        indices, entries = jnp.where(failed, 0, indices), jnp.where(failed, -1, entries)
         values = jnp.where(
             failed, jnp.array(jnp.nan if is_inexact(values) else 0, values.dtype), values
         )

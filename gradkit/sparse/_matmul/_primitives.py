@@ -74,6 +74,11 @@ class Entries(NamedTuple):
             return Entries.of(self.pattern.transposed)
         return Entries(self.column, self.row, self.value_index, self.shape[::-1], None)
 
+    def alike(self, array: Array) -> "Entries":
+        """The entries, varying over the `shard_map` axes of `array`, as a linear solve needs."""
+        row, column, value_index, _ = alike_on_mesh(*self[:3], array)
+        return self._replace(row=row, column=column, value_index=value_index)
+
     def bind(self, primitive: Primitive, *arrays: Value) -> Any:
         """Applies a primitive whose first three operands are these entries."""
         operands = alike_on_mesh(self.row, self.column, self.value_index, *arrays)

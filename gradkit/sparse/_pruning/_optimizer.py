@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
-from jax.tree_util import KeyPath, keystr
+from jax.tree_util import GetAttrKey, KeyPath, keystr
 
-from gradkit._core import PyTree
+from gradkit._core import PyTree, is_inexact
 from gradkit.sparse._ops import coordinates, find_entries, is_valid, operand
 from gradkit.sparse._tensor import DynamicTensor
 
@@ -109,6 +109,7 @@ def remap_state(opt_state: PyTree, old: PyTree, new: PyTree) -> PyTree:
         )
     sources = {path: _sources(before[path], after[path]) for path in before}
     roots = set(_roots(opt_state, ()))
+    _check_not_flattened(opt_state, old, min(tensor.nnz for tensor in before.values()))
 
     def moved(path: KeyPath, node: Any) -> Any:
         if not _is_tensor(node):
@@ -129,11 +130,30 @@ def remap_state(opt_state: PyTree, old: PyTree, new: PyTree) -> PyTree:
         def follow(x: Array) -> Array:
             if x.shape[-1:] != sources[own].shape:  # such as a norm of the whole tensor
                 return x
-            return jnp.take(x, sources[own], -1, mode="fill", fill_value=0)
+            # Rprop only ever multiplies a step size, so a zero would stay.
+            start = x.mean() if GetAttrKey("step_sizes") in path[: len(path) - len(own)] else 0
+            return jnp.take(jnp.insert(x, x.shape[-1], start, -1), sources[own], -1)
 
         return jax.tree.map(follow, node)
 
     return jax.tree.map_with_path(moved, opt_state, is_leaf=_is_tensor)
+
+
+def _check_not_flattened(opt_state: PyTree, params: PyTree, nnz: int) -> None:
+    """Refuses a state that may hold the tensors' entries in an array that is like no parameter."""
+    nodes = jax.tree.leaves_with_path(opt_state, _is_tensor)
+    if any(_is_tensor(node) for _, node in nodes):
+        return
+    shapes = [
+        getattr(x, "shape", None) for x in jax.tree.leaves(params, _is_tensor) if not _is_tensor(x)
+    ]
+    for path, x in nodes:
+        if is_inexact(x) and jnp.ndim(x) and x.size >= nnz and x.shape not in shapes:
+            raise ValueError(
+                f"remap_state cannot tell which numbers of opt_state{keystr(path)} belong to which "
+                "entries. The state must have the structure of the parameters, which it lacks "
+                "under optax.flatten."
+            )
 
 
 def _roots(state: PyTree, path: KeyPath, is_field: bool = True) -> Iterator[KeyPath]:

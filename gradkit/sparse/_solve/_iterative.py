@@ -4,13 +4,13 @@ They stop on a residual that they update as they go, which drifts away from the 
 do not say whether they converged. Here the true residual is computed after each pass, and a further
 pass solves for what is left.
 
-On a singular matrix they converge if b lies in its range, to one of many solutions. So one more
-system is solved first, for a random b. About 1 / sqrt(n) of that lies outside the range of a
-singular matrix, and no solution can have a smaller residual.
+On a singular matrix they converge if b lies in its range, to one of many solutions. So the system
+is first solved for a few random b. About 1 / sqrt(n) of each lies outside the range of a singular
+matrix, and no solution can have a smaller residual.
 
 A small residual r can still hide a large error, if the matrix is ill-conditioned. The length of
-that probe's solution estimates the norm of the inverse, and so bounds the error by a multiple of
-|r|. Where this bound is too large, a further pass measures the error by solving for it.
+these probes' solutions estimates the norm of the inverse, and so bounds the error by a multiple of
+|r|. Where this bound is too large, further passes measure the error by solving for it.
 """
 
 import math
@@ -33,7 +33,7 @@ from gradkit.sparse._ops import without_padding
 from gradkit.sparse._tensor import Tensor
 
 KRYLOV_METHODS = {"cg": linalg.cg, "bicgstab": linalg.bicgstab, "gmres": linalg.gmres}
-_PASSES = 4
+_PASSES, _PROBES = 4, 3
 # The default tolerance gives way to rounding errors in the residual, but only up to this.
 _LOOSEST = 1e-3
 
@@ -42,10 +42,11 @@ Linear = Callable[[Array], Array]
 
 @dataclass(frozen=True)
 class Settings:
-    """The options of `solve` that an iterative method reads."""
+    """The options of `solve`. With `allows_rounding`, `rtol` may rise to the rounding errors."""
 
     method: str
-    rtol: float | None
+    rtol: float
+    allows_rounding: bool
     maxiter: int
     restart: int
     throw: bool
@@ -64,29 +65,30 @@ def iterative_solver(
     size = _largest(values)
     matrix, n = matrix.with_values(values / size), matrix.shape[0]
     inverses = _preconditioners(matrix, preconditioner, size, settings.method)
+    entries = [own.alike(values) for own in (entries_of(matrix), entries_of(matrix).transposed)]
     unusable = ~jnp.isfinite(values).all()
 
-    def checked(b: Array, settings: Settings, system: str, given: Array, gain: Value) -> Leaves:
+    def checked(b: Array, settings: Settings, system: str, given: Array) -> Leaves:
         transposed = system == "adjoint"
-        entries = entries_of(matrix).transposed if transposed else entries_of(matrix)
-        run = partial(_solve_column, entries, matrix.values, inverses[transposed], settings, gain)
+        own = entries[transposed], matrix.values, inverses[transposed]
+        run = partial(_solve_column, *own, settings, probed)
         end = jax.vmap(run, 1)(b)
-        failed = ~end.has_converged & given
+        failed = ~end.has_converged(settings.rtol) & given
         if settings.throw:
             numbers = end.residual, end.tolerance, end.error
             failed = guard(_Complaint(settings, system), failed, *numbers)
         return end.x.T, failed | ~given
 
-    gain: Value = 0.0
+    probed = 0 * _noise((n, 1), values)
     if probe_iterations:
         maxiter = max(settings.maxiter, probe_iterations)
-        loose = replace(settings, rtol=_probe_tolerance(n), maxiter=maxiter)
-        x, failed = checked(_probe(n, values), loose, "probe", ~unusable[None], gain)
-        unusable, gain = failed[0], jnp.linalg.norm(x)
+        loose = replace(settings, rtol=_probe_tolerance(n), allows_rounding=False, maxiter=maxiter)
+        probed, failed = checked(_noise((n, _PROBES), values), loose, "probe", ~unusable[None])
+        unusable = failed.any()
 
     def solver(b: Array, transposed: bool) -> Array:
         given, sizes = jnp.isfinite(b).all(0) & ~unusable, _largest(b)[None]
-        x, failed = checked(b / sizes, settings, "adjoint" if transposed else "own", given, gain)
+        x, failed = checked(b / sizes, settings, "adjoint" if transposed else "own", given)
         return jnp.where(failed[None], jnp.nan, x * (sizes / size))
 
     return solver
@@ -97,16 +99,17 @@ def _probe_tolerance(n: int) -> float:
     return 0.03 / math.sqrt(n)
 
 
-def _probe(n: int, values: Array) -> Array:
-    """A fixed column of random numbers."""
-    column = jax.random.normal(jax.random.key(0, impl="threefry2x32"), (n, 1), jnp.float32)
-    return alike_on_mesh(column.astype(values.dtype), values)[0]
+def _noise(shape: tuple[int, ...], like: Array) -> Array:
+    """Random numbers from 0.5 to 1.5 with random signs, which are the same at every call."""
+    numbers = jax.random.uniform(jax.random.key(0, impl="threefry2x32"), shape, jnp.float32, -1, 1)
+    numbers += jnp.sign(numbers) / 2
+    return alike_on_mesh(numbers.astype(like.dtype), like)[0]
 
 
 def _largest(x: Array) -> Array:
-    """The largest magnitude along the first axis, or 1 in place of 0."""
+    """The largest magnitude along the first axis, rounded down to a power of two."""
     largest = jnp.abs(x).max(0, initial=0)
-    return jnp.where(largest == 0, 1, largest)
+    return jnp.ldexp(jnp.ones_like(largest), jnp.frexp(largest)[1] - 1)
 
 
 def _preconditioners(matrix: Tensor, given: Any, size: Array, method: str) -> list[Linear | None]:
@@ -142,33 +145,34 @@ class _Progress(NamedTuple):
     """A solution `x` (n,) after some passes, and its residual `rest` (n,).
 
     Attributes:
+        rounding: (n,), the size of the rounding errors in `rest`.
         residual, tolerance: The norm of `rest` relative to that of b, and the limit for it.
-        error: An estimate of the relative error of `x`. Its limit is the root of `tolerance`.
+        error: An estimate of the relative error of `x`. Its limit is the root of `rtol`.
     """
 
     passes: Value
     x: Array
     rest: Array
+    rounding: Array
     residual: Array
     tolerance: Array
     error: Array
 
-    @property
-    def has_converged(self) -> Array:
-        return (self.residual <= self.tolerance) & (self.error <= jnp.sqrt(self.tolerance))
+    def has_converged(self, rtol: float) -> Array:
+        return (self.residual <= self.tolerance) & (self.error <= math.sqrt(rtol))
 
 
 def _solve_column(
-    entries: Entries, values: Array, inverse: Any, settings: Settings, gain: Value, b: Array
+    entries: Entries, values: Array, inverse: Any, settings: Settings, probed: Array, b: Array
 ) -> _Progress:
-    """Solves for b (n,). `gain` is about the norm of the inverse, or 0 if that is unknown."""
+    """Solves for b (n,). `probed` (n, k) has the solutions for random columns, or zeros."""
 
     def times(values: Array, x: Array) -> Array:
         return spmm(entries, values[None], x[None, :, None])[0, :, 0]
 
     norm, thorough = jnp.linalg.norm, _probe_tolerance(len(b))
     eps, length = float(jnp.finfo(b.dtype).eps), jnp.maximum(norm(b), 1)
-    rtol = (1e-6 if eps > 1e-10 else 1e-12) if settings.rtol is None else settings.rtol
+    rtol = settings.rtol
     method: Any = KRYLOV_METHODS[settings.method]
     options: dict[str, Any] = {"M": inverse, "maxiter": settings.maxiter}
     if settings.method == "gmres":
@@ -176,27 +180,41 @@ def _solve_column(
         options |= {"restart": restart, "maxiter": -(-settings.maxiter // restart)}
         options["solve_method"] = "incremental"
 
+    lengths = norm(probed, axis=0)
+    gain, noise = lengths.max(), _noise(b.shape, b)
+    # By chance the noise could miss the direction that the inverse stretches most.
+    weakest = probed[:, lengths.argmax()] / jnp.where(gain > 0, gain, 1)
+    noise += jnp.where(jnp.vdot(weakest, noise).real < 0, -weakest, weakest)
+
     def one_pass(old: _Progress) -> _Progress:
         # Aiming below the tolerance leaves room for the drift of the method's own residual.
         tol = jnp.minimum(rtol / old.residual / 2, jnp.where(old.passes > 0, thorough, 1))
-        scale = old.residual * length
-        change = scale * method(partial(times, values), old.rest / scale, tol=tol, **options)[0]
+        # A residual is known only up to its rounding errors. Solving for random ones of that size
+        # too, and then for their negatives, shows how much of the solution they leave open.
+        share = jnp.where(gain > 0, 0.5 - old.passes % 2, 0)
+        target = old.rest + share * old.rounding * noise
+        scale = norm(target)
+        change = scale * method(partial(times, values), target / scale, tol=tol, **options)[0]
         x = old.x + change
         rest, tolerance = b - times(values, x), jnp.full_like(tol, rtol)
-        if settings.rtol is None:
-            rounding = eps * norm(times(jnp.abs(values), jnp.abs(x))) / length
-            tolerance = jnp.fmax(jnp.minimum(rounding, _LOOSEST), rtol)
-        # The change is the error of the old solution, provided that this pass has found it.
-        is_found = norm(old.rest - times(values, change)) <= 3 * thorough * scale
-        error = jnp.minimum(gain * norm(rest), jnp.where(is_found, norm(change), jnp.inf))
-        return _Progress(old.passes + 1, x, rest, norm(rest) / length, tolerance, error / norm(x))
+        rounding = eps * times(jnp.abs(values), jnp.abs(x))
+        if settings.allows_rounding:
+            tolerance = jnp.fmax(jnp.minimum(norm(rounding) / length, _LOOSEST), rtol)
+        bound = gain * (norm(rest) + norm(rounding))
+        # The change is the error of the old solution, up to what this pass has left unsolved.
+        measured = norm(change) + gain * norm(target - times(values, change))
+        # The bound is typically sqrt(n) times the error. A measurement far below that is a fluke.
+        measured = jnp.maximum(measured, bound / (100 * math.sqrt(len(b))))
+        error = jnp.where(old.passes < 2, bound, jnp.minimum(bound, measured)) / norm(x)
+        return _Progress(old.passes + 1, x, rest, rounding, norm(rest) / length, tolerance, error)
 
     def goes_on(state: _Progress) -> Array:
-        return (state.passes < _PASSES) & ~state.has_converged & jnp.isfinite(state.residual)
+        return (state.passes < _PASSES) & ~state.has_converged(rtol) & jnp.isfinite(state.residual)
 
     residual = norm(b) / length
     zero = jnp.zeros_like(residual)
-    return lax.while_loop(goes_on, one_pass, _Progress(0, 0 * b, b, residual, zero, zero))
+    start = _Progress(0, 0 * b, b, jnp.abs(0 * b), residual, zero, zero)
+    return lax.while_loop(goes_on, one_pass, start)
 
 
 @dataclass(frozen=True)
@@ -215,7 +233,9 @@ class _Complaint:
         skip = " If any one solution will do, pass rcond=0." if self.system == "probe" else ""
         fault = f"above {tolerance:.1e}"
         if residual <= tolerance:
-            fault = f"but the relative error may be {error:.1e}, above {tolerance**0.5:.1e}"
+            fault = (
+                f"but the relative error may be {error:.1e}, above {self.settings.rtol**0.5:.1e}"
+            )
         return np.linalg.LinAlgError(
             f"sparse.solve: {method} did not converge on {subject}. The relative residual is "
             f"{residual:.1e}, {fault}, with maxiter={maxiter}. The matrix may be "

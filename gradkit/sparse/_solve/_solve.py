@@ -87,12 +87,15 @@ def solve(
         return b.astype(dtype)
     stored, working = matrix.dtype, wide_dtype(dtype)
     values, columns = alike_on_mesh(matrix.values.astype(working), b.astype(working).reshape(n, -1))
-    fixed, entries = matrix.with_values(lax.stop_gradient(values)), entries_of(matrix)
+    fixed, entries = matrix.with_values(lax.stop_gradient(values)), entries_of(matrix).alike(values)
     if method == "direct":
         solver = direct_solver(fixed, stored, rtol, rcond, throw)
     else:
         limit = min(10 * n + 100, 10_000)
-        settings = Settings(method, rtol, maxiter or limit, min(restart, n), throw)
+        tolerance = (1e-12 if jnp.finfo(working).bits == 64 else 1e-6) if rtol is None else rtol
+        settings = Settings(
+            method, tolerance, rtol is None, maxiter or limit, min(restart, n), throw
+        )
         solver = iterative_solver(fixed, preconditioner, settings, 0 if rcond == 0 else limit)
     x = lax.custom_linear_solve(
         lambda x: spmm(entries, values[None], x[None])[0],
