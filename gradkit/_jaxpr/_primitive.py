@@ -63,6 +63,7 @@ def define(
     jvp: Rule | None = None,
     transpose: Rule | None = None,
     batch: Rule | None = None,
+    axes: Rule | None = None,
     prune: Callable[[Sequence[bool], JaxprEqn], tuple[list[bool], JaxprEqn | None]] | None = None,
     effects: Rule | None = None,
     multiple_results: bool = True,
@@ -83,7 +84,8 @@ def define(
         transpose: `transpose(cotangents, *operands)` gives one cotangent, or None, for each
             operand. See `is_linear_input`.
         batch: `batch(axis, operands, dims)` gives the results and their mapped axes. It is called
-            only if some operand is mapped.
+            only if some operand is mapped, or if the axis is among `axes`.
+        axes: `axes()` gives the names of the axes over which its rules call collectives.
         prune: `prune(used_results, eqn)` gives the operands that are still read, and a smaller
             equation or None.
         effects: `effects()` gives the side effects of an equation. By default it has none.
@@ -113,7 +115,8 @@ def define(
     if transpose is not None:
         ad.primitive_transposes[primitive] = transpose
     if batch is not None:
-        batching.fancy_primitive_batchers[primitive] = partial(_batch_if_mapped, primitive, batch)
+        batcher = partial(_batch_if_mapped, primitive, batch, axes)
+        batching.fancy_primitive_batchers[primitive] = batcher
     if prune is not None:
         # JAX's versions pass different flags between these two.
         pe.dce_rules[primitive] = lambda *args: prune(args[0], args[-1])
@@ -205,9 +208,16 @@ def _is_partitioned(ctx: Any) -> bool:
 
 
 def _batch_if_mapped(
-    primitive: Primitive, batch: Rule, axis: MappedAxis, args: Leaves, dims: Dims, **params: Any
+    primitive: Primitive,
+    batch: Rule,
+    axes: Rule | None,
+    axis: MappedAxis,
+    args: Leaves,
+    dims: Dims,
+    /,
+    **params: Any,
 ) -> Any:
-    if any(dim is not None for dim in dims):
+    if any(dim is not None for dim in dims) or (axes and axis.name in axes(**params)):
         return batch(axis, args, dims, **params)
     out = primitive.bind(*args, **params)
     return out, [None] * len(out) if primitive.multiple_results else None

@@ -162,7 +162,11 @@ def _attach_batch(axis: MappedAxis, args: Leaves, dims: Dims, *, rules: Rules) -
     count = rules.num_inputs
     outs = batch_first(args[count:], dims[count:], axis.size)
     mapped = batched(rules, axis, list(dims[:count]), list(dims[:count]))
-    return _attach_p.bind(*args[:count], *outs, rules=mapped), [0] * len(outs)
+    outs = _attach_p.bind(*args[:count], *outs, rules=mapped)
+    # A result that a collective leaves unmapped stays so, which `out_axes=None` needs.
+    alike = [dim is None and axis.name in rules.axes and axis.size > 0 for dim in dims[count:]]
+    pairs = zip(outs, alike, strict=True)
+    return [y[0] if same else y for y, same in pairs], [None if same else 0 for same in alike]
 
 
 _attach_p = define(
@@ -172,5 +176,6 @@ _attach_p = define(
     jvp=_attach_jvp,
     transpose=_attach_transpose,
     batch=_attach_batch,
+    axes=lambda rules: rules.axes,
     composite=True,
 )

@@ -74,7 +74,7 @@ def _linear_call(
     program = trace(function, types)
     outs = detached_call(lambda *inputs: _sealed(program, inputs, rules.name), inputs)
     jvp = rules.jvp if has_jvp else implied_jvp(function, rules)
-    plain = replace(rules, jvp=jvp, reverse_only=False)
+    plain = replace(rules, jvp=jvp, reverse_only=False, axes=collective_axes(program))
 
     @cache
     def rules_for(linear: tuple[bool, ...]) -> Rules:

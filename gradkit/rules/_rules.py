@@ -36,6 +36,8 @@ class Rules:
             with `def_forward`. Its `jvp` and `bprop` agree, but compute the saved values again.
         reads: For each input and then each result, whether `jvp` or `bprop` needs its value. The
             others are not stored, and the rules get zeros for them.
+        axes: The named axes of the function's collectives. A `vmap` over one must map the rules,
+            even if it maps no operand.
     """
 
     name: str
@@ -54,6 +56,7 @@ class Rules:
     before_transpose: Callable[[Sequence[bool], Sequence[bool]], None] | None = None
     derivative: Callable[[Leaves, Leaves], tuple[list[Value], list[Value]]] | None = None
     reads: Sequence[bool] | None = None
+    axes: frozenset[Hashable] = frozenset()
 
     def __repr__(self) -> str:
         return self.name
@@ -113,4 +116,5 @@ def batched(rules: Rules, axis: MappedAxis, input_dims: Dims, tangent_dims: Dims
         swap=swap,
         only_for=rules.only_for and only_for,
         derivative=rules.derivative and derivative,
+        axes=rules.axes - {axis.name},
     )

@@ -137,5 +137,6 @@ _linear_p = define(
     jvp=_jvp,
     transpose=_transpose,
     batch=_batch,
+    axes=lambda rules, **_: rules.axes,
     composite=True,
 )

@@ -78,6 +78,27 @@ def test_a_collective_and_a_print(capsys):
     assert capsys.readouterr().out == "doubled\n"
 
 
+@pytest.mark.parametrize("has_bprop", [False, True])
+def test_a_collective_of_an_operand_that_is_not_mapped(has_bprop):
+    def total(x):
+        return jax.lax.psum(x, "rows")
+
+    def derivatives(f):
+        def rows(fn, **options):
+            return jax.vmap(fn, axis_name="rows", **options)(jnp.arange(3.0))
+
+        return (
+            jax.grad(lambda x: score(rows(lambda w: f(x * x) * w)))(X),
+            jax.grad(lambda x: score(rows(lambda w: f(x * x) + f(w * x), out_axes=None)))(X),
+            rows(lambda w: jax.jvp(f, (X,), (X,))[1] * w),
+        )
+
+    summed = gk.op(total, linear=True)
+    if has_bprop:
+        summed.def_bprop(lambda x, out, dout: (total(dout),))
+    assert_close(jax.jit(lambda: derivatives(summed))(), jax.jit(lambda: derivatives(total))())
+
+
 def test_as_the_operator_of_gmres():
     got = jax.jit(jax.value_and_grad(lambda b: score(solved(host_op(), b))))(X)
     assert_close(got, jax.value_and_grad(lambda b: score(jnp.linalg.solve(A, b)))(X))
