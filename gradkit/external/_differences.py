@@ -3,6 +3,7 @@
 The code is run in double precision if it accepts that, and the step suits the precision of its
 results. One step is enough where the forward and the backward quotient agree. Where they do not,
 as near a kink, a pole or the edge of the domain, shorter steps follow until two of them agree.
+They also follow for a number that is much smaller than the step, and go down to its own size.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,7 +20,7 @@ from gradkit._core import PyTree, TreeDef, displaced, in_double, is_inexact, sel
 # For each leaf of the arguments, whether its gradient is wanted. None stands for all.
 Flags = Sequence[bool] | None
 
-_RATIO, _SHORTER_STEPS = 16, 6
+_RATIO, _SHORTER_STEPS, _FURTHER_STEPS = 16, 6, 24
 
 
 def is_differences(rule: object) -> bool:
@@ -98,7 +99,9 @@ class Differences:
             )
             return _Quotients(up, down, 4 * self._eps * np.abs(self._centre) / h)
 
-        slopes, outs = self._slopes(quotients) if speed.any() else np.zeros_like(self._centre), []
+        reach = self._joined([self._matrix(self._point[i]) * speed / t for i, t in moves.items()])
+        sizes, outs = _sizes(reach).min(1, keepdims=True, initial=1), []
+        slopes = self._slopes(quotients, sizes) if speed.any() else np.zeros_like(self._centre)
         for like, inexact in zip(self._likes, self._inexact, strict=True):
             part, slopes = np.split(slopes, [like.size // self._rows * inexact], 1)
             part = part if like.dtype.kind == "c" else part.real
@@ -126,21 +129,29 @@ class Differences:
             up, down = quotient(j, unit, step), quotient(j, unit, -step)
             return _Quotients(up, down, noise / (step * scale[:, [j]]))
 
-        gradient = np.zeros_like(x)
+        gradient, sizes = np.zeros_like(x), _sizes(x)
         for j in range(x.shape[1]):
             for unit in (1, 1j) if x.dtype.kind == "c" else (1,):
-                gradient[:, [j]] += np.conj(unit) * self._slopes(partial(quotients, j, unit))
+                slopes = self._slopes(partial(quotients, j, unit), sizes[:, [j]])
+                gradient[:, [j]] += np.conj(unit) * slopes
         return gradient
 
-    def _slopes(self, quotients: Callable[[float], _Quotients]) -> np.ndarray:
-        """The best estimate of each slope (rows, m), from the quotients at one or more steps."""
+    def _slopes(self, quotients: Callable[[float], _Quotients], sizes: np.ndarray) -> np.ndarray:
+        """The best estimate of each slope (rows, m), from the quotients at one or more steps.
+
+        Args:
+            sizes: For each row, the step (rows, 1) that moves some number by its own size.
+        """
         self._failure, tolerance = None, min(32 * self._step, 0.01)
         ladder = [first := quotients(self._step)]
         largest = np.nan_to_num(first.size, posinf=0).max(1, keepdims=True, initial=0)
         slack = tolerance * first.size + 1e-7 * largest + first.rounding
         done = (np.abs(first.up - first.down) <= slack) & np.isfinite(first.size)
+        further = np.floor(np.log(self._step / sizes) / np.log(_RATIO)).clip(0, _FURTHER_STEPS)
+        # Seen from afar a tiny number is zero, where the two sides of any odd function agree.
+        done &= (further == 0) | (first.size <= first.rounding)
         slopes, errors = first.central, np.where(done, 0.0, np.inf)
-        while not done.all() and len(ladder) <= _SHORTER_STEPS:
+        while not done.all():
             longer = ladder[-1]
             ladder.append(shorter := quotients(self._step / _RATIO ** len(ladder)))
             gap = np.abs(longer.central - shorter.central)
@@ -154,6 +165,7 @@ class Differences:
             )
             # Once the steps have agreed, a larger error means that noise has taken over.
             done |= (errors < 0.1) & (~better | (error < tolerance**2) | (gap <= shorter.rounding))
+            done |= len(ladder) > _SHORTER_STEPS + further
         if len(ladder) > 1:  # at a jump or at the edge of the domain, one side may still be smooth
             for near, far in zip(ladder[1][:2], first[:2], strict=True):
                 smooth = np.abs(near - far) <= tolerance * np.abs(far) + ladder[1].rounding
@@ -218,6 +230,11 @@ def _eps(x: np.ndarray) -> float:
 def _scale(x: np.ndarray) -> np.ndarray:
     """For each entry, the largest power of two that is not above its size, and at least 1."""
     return np.exp2(np.floor(np.log2(np.maximum(np.nan_to_num(np.abs(x), posinf=1), 1))))
+
+
+def _sizes(x: np.ndarray) -> np.ndarray:
+    """The size of each entry, or 1 for one that is larger, zero or not a number."""
+    return np.where(np.abs(x) > 0, np.minimum(np.abs(x), 1), 1)
 
 
 def _fits_single(x: np.ndarray) -> bool:

@@ -115,3 +115,18 @@ def test_an_engine_without_an_adjoint(engine):
 
     assert_close(derivatives(external.Scene(engine)), derivatives(Twin()), 1e-5)
     external.check_engine(engine, {"torque": np.ones(2), "mass": 1.5})
+
+
+@pytest.mark.parametrize(
+    ("fn", "x", "slope"),
+    [
+        (lambda x: 1e12 * x**3, 1e-7, 0.03),
+        (np.log, 1e-15, 1e15),
+        (lambda x: 1 / x, 1e-12, -1e24),
+        (lambda x: np.exp(-x / 1e-12), 2e-12, -1e12 * math.exp(-2)),
+        (lambda x: np.exp(x) - 1 + x, 1e-20, 2.0),  # a step of the size of x would give 1
+    ],
+)
+def test_numbers_that_are_far_smaller_than_the_step(fn, x, slope):
+    f = external.function(fn, "differences")
+    np.testing.assert_allclose([jax.grad(f)(x), jax.jvp(f, (x,), (1.0,))[1]], slope, rtol=1e-3)
