@@ -85,7 +85,16 @@ def _linear_groups(
         # An array without effect may be a coefficient that acts only beyond some threshold.
         return len(leaves) == 1 or all(norm(at([k], 0, 1) - base) > 0 for k in leaves)
 
+    def is_linear_at_extremes(group: range) -> bool:
+        leaves = [k for k in floats if owners[k] in group]
+        large = min(float(jnp.finfo(first[k].dtype).max) for k in floats) ** 0.25
+        gaps = (norm(at(leaves, s, 0) / s - base) for s in (large, -large, 1 / large))
+        return all(gap <= tolerance * norm(base) for gap in gaps)
+
     if is_linear(every := range(len(inputs))):
         return [every] * len(inputs)
     alone = [range(i, i + 1) for i in every]
-    return [group if len(inputs) > 1 and is_linear(group) else range(0) for group in alone]
+    found = [group for group in alone if len(inputs) > 1 and is_linear(group)]
+    # The claim covers only one of them. Another may be a coefficient that is clipped or floored.
+    found = list(filter(is_linear_at_extremes, found)) if len(found) > 1 else found
+    return [group if group in found else range(0) for group in alone]

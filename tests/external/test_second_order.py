@@ -165,6 +165,17 @@ def test_the_coefficients_of_a_linear_function_keep_their_values(threshold):
     assert_close(jax.jvp(lambda t: tangent(x, t), (X[0],), (X[1],))[1], slope(x, jnp) * X[1])
 
 
+@pytest.mark.parametrize(("low", "high"), [(-50, 50), (-50, np.inf)])
+def test_a_clipped_coefficient_is_not_taken_for_linear(low, high):
+    def bprop(a, x, out, dout):
+        return dout * x * ((low < a) & (a < high)), dout * np.clip(a, low, high)
+
+    f = external.function(lambda a, x: np.clip(a, low, high) * x, bprop, linear=True)
+    a, x = jnp.array([-70.0, 3.0, 70.0]), X[0]
+    assert_close(jax.grad(lambda a: f(a, x).sum())(a), x * ((low < a) & (a < high)))
+    assert_close(jax.linear_transpose(lambda x: f(a, x), x)(x)[0], jnp.clip(a, low, high) * x)
+
+
 def test_a_scipy_matrix_is_passed_as_its_three_arrays():
     csr, matrix = scipy.sparse.csr_array, scipy.sparse.csr_array(np.asarray(A))
     matvec = external.function(
