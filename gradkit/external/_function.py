@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, TypeGuard
 
@@ -13,11 +14,12 @@ from gradkit.external._differences import is_differences
 from gradkit.external._host_function import HostFunction, MissingJvp
 from gradkit.external._linear import LinearBprop
 from gradkit.external._second_order import (
+    USE_JVP,
     hessian_symmetric_jvp,
     reversible_transposed_bprop,
     transposed_bprop,
 )
-from gradkit.rules import Op, _Selective, _with_jvp
+from gradkit.rules import Op, _Selective
 
 Rule = Callable[..., PyTree] | Literal["differences"]
 
@@ -130,6 +132,9 @@ def _runs_in_jax(rule: object) -> TypeGuard[Callable[..., PyTree]]:
 
 def _in_both_modes(rule: Callable[..., PyTree]) -> Callable[..., PyTree]:
     """A bprop that forward mode can pass, as it must in `jax.hessian`."""
-    if isinstance(rule, HostOp) and isinstance(rule._definition.jvp, MissingJvp):
-        return _with_jvp(rule, partial(hessian_symmetric_jvp, rule))
-    return rule
+    if not isinstance(rule, HostOp) or rule.linear:
+        return rule
+    definition = replace(rule._definition, transpose_remedy=USE_JVP)
+    if isinstance(definition.jvp, MissingJvp):
+        definition = replace(definition, jvp=partial(hessian_symmetric_jvp, rule))
+    return type(rule)(definition)

@@ -15,6 +15,11 @@ from gradkit._core import PyTree, Value, cast_like, is_inexact, merge, select, t
 from gradkit.external._layout import Layout, inexact_leaves
 from gradkit.rules import Op, _call_op, _Definition
 
+USE_JVP = (
+    "This call is a derivative of outside code, and only one that jax.jvp takes can be transposed. "
+    "Write a Hessian-vector product as jax.jvp(jax.grad(f), (x,), (v,))[1]."
+)
+
 
 def transposed_bprop(
     bprop: Callable[..., PyTree],
@@ -59,7 +64,8 @@ def reversible_transposed_bprop(
         )
 
     arguments = {"inputs": inputs, "tangents": tangents, "out": out}
-    return _call_op(_Definition(bprop.name, tangent, pullback, refuse), arguments, {})
+    definition = _Definition(bprop.name, tangent, pullback, refuse, transpose_remedy=USE_JVP)
+    return _call_op(definition, arguments, {})
 
 
 def hessian_symmetric_jvp(

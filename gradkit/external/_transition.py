@@ -20,6 +20,11 @@ from gradkit.rules import _call_op, _Definition, _Selective
 
 Reader = Callable[[PyTree, PyTree, str], list[np.ndarray]]
 
+_NO_TRANSPOSE = (
+    "An engine has no transpose. jax.vjp gives the transpose of its derivative, which is the same "
+    "if the engine is linear."
+)
+
 
 @dataclass(frozen=True)
 class Transition:
@@ -43,7 +48,8 @@ class Transition:
         name = f"{self.driver.name}.{self.driver.method}"
         parts = leaves_alike_on_mesh((value, bits, inputs))
         arguments = dict(zip(["value", "bits", "inputs"], parts, strict=True))
-        definition = _Definition(name, self._forward, _Selective(self._bprop), self._jvp)
+        rules = _Selective(self._bprop), self._jvp
+        definition = _Definition(name, self._forward, *rules, transpose_remedy=_NO_TRANSPOSE)
         return _call_op(definition, arguments, {})
 
     def _on_host(

@@ -40,7 +40,8 @@ def call(definition: Definition, inputs: dict[str, Any], attributes: dict[str, A
     may_be_linear = not (definition.surrogate or saving or is_reserved(definition.name))
     if definition.jvp or not definition.bprop:
         if may_be_linear:
-            check = partial(check_transposable, rules.name, forward, list(map(jax.typeof, leaves)))
+            types, remedy = list(map(jax.typeof, leaves)), definition.transpose_remedy
+            check = partial(check_transposable, rules.name, forward, types, remedy=remedy)
             rules = replace(rules, before_transpose=check)
         return flat.output(with_rules(forward, rules, leaves))
     outs = _with_custom_vjp(forward, rules, leaves, saving)

@@ -24,6 +24,8 @@ class Definition:
     owner: Hashable = field(default_factory=uuid.uuid4)
     linear: bool = False
     forward: Callable[..., Any] | None = None
+    # What to advise when it is transposed, if the user cannot declare it linear.
+    transpose_remedy: str | None = None
 
     def with_bprop(self, rule: Callable[..., Any], surrogate: bool) -> "Definition":
         """The same function with this backward rule, and without the rules that would disagree."""

@@ -12,11 +12,14 @@ from gradkit._jaxpr import marker, trace
 from gradkit.rules._rules import FlatFunction, Rules
 
 
-def _not_linear_error(name: str) -> TypeError:
+def _not_linear_error(name: str, remedy: str | None = None) -> TypeError:
+    remedy = remedy or (
+        "If it is linear in its inputs, make it with linear=True, and its bprop serves as its "
+        "transpose."
+    )
     return TypeError(
         f"Op {name!r} is being transposed, as happens to the operator of a linear solver and to a "
-        "function that a jvp rule applies to tangents. If it is linear in its inputs, make it with "
-        "linear=True, and its bprop serves as its transpose."
+        f"function that a jvp rule applies to tangents. {remedy}"
     )
 
 
@@ -26,6 +29,8 @@ def check_transposable(
     types: Sequence[Aval],
     linear: Sequence[bool],
     used: Sequence[bool],
+    *,
+    remedy: str | None,
 ) -> None:
     """Raises if JAX is about to refuse to transpose the equations of an op's function."""
 
@@ -43,7 +48,7 @@ def check_transposable(
         try:
             trace(transposed, types)
         except (AssertionError, NotImplementedError, ValueError) as error:
-            raise _not_linear_error(name) from error
+            raise _not_linear_error(name, remedy) from error
 
 
 def not_transposable(rules: Rules, outs: Leaves) -> list[Value]:

@@ -107,6 +107,12 @@ def test_what_is_not_an_engine():
         (lambda s: s.rollout(s.reset(), push(TORQUES), length=2), "length=2"),
         (lambda s: jax.jacfwd(lambda x: loss(s, x))(TORQUES), "has no step_jvp.*reverse mode"),
         (lambda s: jax.hessian(lambda x: loss(s, x))(TORQUES), "first derivatives|step_jvp"),
+        (
+            lambda s: jax.linear_transpose(
+                lambda x: s.step(s.reset(q=x), push(x))[0].value["q"], TORQUES[0]
+            )(TORQUES[0]),
+            r"tangents. An engine has no transpose. jax.vjp",
+        ),
     ],
 )
 def test_bad_calls(call, message):

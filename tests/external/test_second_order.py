@@ -176,6 +176,18 @@ def test_a_clipped_coefficient_is_not_taken_for_linear(low, high):
     assert_close(jax.linear_transpose(lambda x: f(a, x), x)(x)[0], jnp.clip(a, low, high) * x)
 
 
+def test_transposing_a_hessian_vector_product_has_a_remedy_that_works():
+    rule = external.function(lambda x, out, dout: (dout * np.cos(x),), "differences")
+    gradient = jax.grad(external.function(np.sin, rule))
+
+    def transposed(product):
+        return jax.linear_transpose(product, 1.0)(1.0)[0]
+
+    with pytest.raises(TypeError, match=r"as jax.jvp\(jax.grad"):
+        transposed(lambda v: jax.vjp(gradient, 0.5)[1](v)[0])
+    assert_close(transposed(lambda v: jax.jvp(gradient, (0.5,), (v,))[1]), -jnp.sin(0.5))
+
+
 def test_a_scipy_matrix_is_passed_as_its_three_arrays():
     csr, matrix = scipy.sparse.csr_array, scipy.sparse.csr_array(np.asarray(A))
     matvec = external.function(
