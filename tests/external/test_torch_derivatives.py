@@ -1,5 +1,7 @@
 """Second derivatives, array keywords and batches through PyTorch, against JAX and `torch.func`."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -181,6 +183,40 @@ def test_keywords_that_refuse_gradients_or_hold_other_things():
         lambda b: f(X, a=np.asarray(V), parts={"by": b, "how": ("scale", 2), "own": own}).sum()
     )(X)
     assert_close(got, X * jnp.exp(V) * jnp.cos(X))
+
+
+def test_a_concrete_keyword_where_pytorch_has_no_forward_rule():
+    class Sine(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x.sin()
+
+        @staticmethod
+        def backward(ctx, dout):
+            return dout * ctx.saved_tensors[0].cos()
+
+    for convert in (torch.from_numpy, torch.clone):
+        f = external.from_torch(lambda x, *, w, convert=convert: Sine.apply(convert(w) * x))
+        got = jax.jvp(partial(f, w=np.array(V)), (X,), (X,))[1]
+        assert_close(got, jnp.cos(V * X) * V * X)
+
+
+def test_code_that_converts_its_keywords_itself():
+    class Masked(torch.nn.Module):
+        def forward(self, x, *, mask):
+            return x[torch.from_numpy(mask)] ** 2
+
+    def check(f):
+        for mask in np.array([[True, False, True, False], [False, True, False, False]]):
+            got = jax.jit(jax.grad(lambda x, mask=mask: f(x, mask=mask).sum()))(X[0])
+            assert_close(got, 2 * X[0] * mask)
+
+    check(external.from_torch(Masked().forward))
+    check(partial(external.from_torch(Masked()), {}))
+    check(external.from_torch(lambda x, *, mask: x.masked_select(mask) ** 2))
+    with pytest.raises(RuntimeError, match=r"tensors.*got Tensor.*given.*shape of the mask"):
+        external.from_torch(Masked().forward)(X[0], mask=np.ones(3, bool))
 
 
 def test_a_batched_function_and_a_linear_one():

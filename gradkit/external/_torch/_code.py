@@ -5,7 +5,7 @@ order. Each derivative runs the function again, and differentiates that run.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -17,7 +17,7 @@ from gradkit._core import PyTree, is_inexact, merge, select, tree_like
 from gradkit.external._host_function import Attributes
 from gradkit.external._torch._chains import Link, differentiable_kernels, evaluate_chain
 from gradkit.external._torch._graph import custom_nodes, gradients, leaves, nodes
-from gradkit.external._torch._keywords import spread
+from gradkit.external._torch._keywords import Concrete, opened, spread
 from gradkit.external._torch._module import (
     Replacements,
     given_parameters,
@@ -99,18 +99,48 @@ class TorchCode:
 
     @contextmanager
     def _run(self, point: Point, tensors: list[Tensor]) -> Iterator[tuple[PyTree, Replacements]]:
-        """Yields the result and the given parameters, which a module holds until the block ends."""
-        args = tree_like(point.inputs, tensors)
+        """Yields the result and the given parameters, which a module holds until the block ends.
+
+        Concrete array keywords are tensors, unless the code needs arrays, as `from_numpy` does.
+        """
+        attempt, attributes = partial(self._attempt, point.inputs, tensors), point.attributes
+        with ExitStack() as stack:
+            try:
+                found = stack.enter_context(attempt(opened(attributes, self._placed)))
+            except Exception as first:
+                has_arrays = any(isinstance(x, Concrete) for x in attributes.values())
+                if not has_arrays or isinstance(first, NotImplementedError):  # see `derivative`
+                    raise
+                try:
+                    found = stack.enter_context(attempt(opened(attributes)))
+                except Exception as second:
+                    if isinstance(second, NotImplementedError) or repr(second) == repr(first):
+                        raise
+                    raise RuntimeError(
+                        f"With tensors for the array keywords: {first!r}. "
+                        f"With the arrays as they were given: {second!r}."
+                    ) from second
+            yield found
+
+    @contextmanager
+    def _attempt(
+        self, inputs: Sequence[PyTree], tensors: list[Tensor], attributes: Attributes
+    ) -> Iterator[tuple[PyTree, Replacements]]:
+        args = tree_like(inputs, tensors)
         if not self._is_module:
-            args, keywords = spread(_cloned(args), point.attributes)
+            args, keywords = spread(_cloned(args), attributes)
             yield jax.tree.map(_plain, self._fn(*args, **keywords)), {}
             return
         given = given_parameters(self._fn, args[0] if args else None)
-        args, keywords = spread(module_inputs(self._fn, _cloned(args[1:])), point.attributes)
+        args, keywords = spread(module_inputs(self._fn, _cloned(args[1:])), attributes)
         with substituted(self._fn, given):
             # This refuses the modules whose parameters cannot be replaced, such as scripted ones.
             out = pytorch().func.functional_call(self._fn, {}, args, keywords, tie_weights=False)
             yield jax.tree.map(_plain, out), given
+
+    def _placed(self, x: np.ndarray) -> Tensor:
+        tensor = to_tensor(x.copy())
+        return module_inputs(self._fn, tensor) if self._is_module else tensor
 
     def _sources(self, point: Point, arrays: Sequence[np.ndarray]) -> list[Tensor]:
         # Copies, since a module may write to its parameters, and a derivative may run twice.

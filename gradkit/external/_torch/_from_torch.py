@@ -20,9 +20,10 @@ from gradkit.external._function import HostOp
 from gradkit.external._host_function import Attributes, HostFunction
 from gradkit.external._layout import Layout, inexact_leaves
 from gradkit.external._linear import LinearBprop
+from gradkit.external._second_order import USE_JVP
 from gradkit.external._torch._chains import Link
 from gradkit.external._torch._code import Point, TorchCode
-from gradkit.external._torch._keywords import gathered, taking_gathered
+from gradkit.external._torch._keywords import gathered, taking_gathered, with_concrete
 from gradkit.external._torch._tensors import Module, pytorch, to_numpy
 from gradkit.rules import _call_op, _Definition, _Selective
 
@@ -67,7 +68,8 @@ def from_torch(
 
     Args:
         fn: A function of pytrees of tensors, or a `torch.nn.Module`. Arrays among the keyword
-            arguments reach it as tensors, and may be traced. Other keyword arguments are static.
+            arguments reach it as tensors, and may be traced. If `fn` fails on those tensors, it
+            is given the concrete arrays unchanged. Other keyword arguments are static.
             A module is left as it was: its parameters, their `grad`, its buffers and its other
             attributes. Only a lazy module changes, by being initialised.
         out_like: The shapes and dtypes of the result, as for `external.function`. Without it, they
@@ -103,21 +105,28 @@ def from_torch(
 
 class _TorchFunction(HostFunction):
     def forward(self, inputs: Sequence[PyTree], attributes: Attributes) -> PyTree:
-        return super().forward(*gathered(inputs, attributes))
+        return super().forward(*self.arguments(inputs, attributes))
+
+    def arguments(
+        self, inputs: Sequence[PyTree], attributes: Attributes
+    ) -> tuple[tuple[PyTree, ...], Attributes]:
+        """A call as `TorchCode` takes it. Only as an input does an array get a batch's axis."""
+        inputs, attributes = gathered(inputs, attributes, only_traced=not self._batched)
+        return inputs, with_concrete(attributes)
 
 
 def _bprop(
-    host: HostFunction, code: TorchCode, flags: Flags, /, *args: PyTree, **attributes: object
+    host: _TorchFunction, code: TorchCode, flags: Flags, /, *args: PyTree, **attributes: object
 ) -> PyTree:
     *inputs, out, dout = args
     function, leaves, flags = _function(host, code, inputs, attributes, out, flags)
     grads = function.pullback(flags, leaves, out, None, inexact_leaves(dout))[0]
-    # Concrete keywords, which are the last of `leaves`, are no inputs of the op.
+    # A batch's concrete keywords, which are the last of `leaves`, are no inputs of the op.
     return tree_like(tuple(inputs), grads[: len(jax.tree.leaves(inputs))])
 
 
 def _jvp(
-    host: HostFunction,
+    host: _TorchFunction,
     code: TorchCode,
     flags: Flags,
     inputs: Sequence[PyTree],
@@ -133,7 +142,7 @@ def _jvp(
 
 
 def _function(
-    host: HostFunction,
+    host: _TorchFunction,
     code: TorchCode,
     inputs: Sequence[PyTree],
     attributes: Attributes,
@@ -141,7 +150,7 @@ def _function(
     flags: Flags,
 ) -> tuple["_Derivative", list[Value], Flags]:
     """The function as the derivative of order 0, its arguments, and `flags` for those."""
-    inputs, attributes = gathered(inputs, attributes)
+    inputs, attributes = host.arguments(inputs, attributes)
     leaves, result = jax.tree.leaves(inputs), Layout.of(out, "out")
     layout, results = Layout.of(inputs, "inputs"), Layout.of(inexact_leaves(out), "out")
     flags = flags and [*flags, *[False] * (len(leaves) - len(flags))]
@@ -189,7 +198,8 @@ class _Derivative:
         new = replace(self, chain=(*self.chain, link), results=results)
         rules = _Selective(new.pullback), _Selective(new.pushforward)
         arguments = {"args": args, "out": jax.lax.stop_gradient(out)}
-        return _call_op(_Definition(self.host.name, new._on_host, *rules), arguments, {})
+        definition = _Definition(self.host.name, new._on_host, *rules, transpose_remedy=USE_JVP)
+        return _call_op(definition, arguments, {})
 
     def _on_host(self, args: list[Value], out: PyTree) -> list[Value]:
         role = "bprop" if self.chain[0].reverse else "jvp"

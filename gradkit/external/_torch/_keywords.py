@@ -1,15 +1,17 @@
 """Carry the arrays among a call's keyword arguments as one more input of the op.
 
-An op's keywords are static, but an attention mask may be traced, and a bias differentiated.
+An op's keywords are static, but an attention mask may be traced, and a bias differentiated. A
+concrete array stays static, since the shape of the result may depend on its values.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any, NoReturn
 
 import jax
 import numpy as np
 
-from gradkit._core import PyTree, Skeleton, Value, split_constants
+from gradkit._core import PyTree, Skeleton, Value, is_inexact, is_key, split_constants
 from gradkit.external._host_function import Attributes
 
 
@@ -20,6 +22,49 @@ class Keywords:
 
     arrays: list[Value]
     skeleton: Skeleton = field(metadata={"static": True})
+
+
+@dataclass(eq=False)
+class Concrete:
+    """A keyword argument that holds concrete arrays.
+
+    Attributes:
+        narrowed: The same pytree, with NumPy copies of the arrays in JAX's precision.
+    """
+
+    given: PyTree
+    narrowed: PyTree
+
+    def __hash__(self) -> NoReturn:
+        raise TypeError("Arrays have no hash, so nothing is remembered for them.")
+
+
+def with_concrete(attributes: Attributes) -> Attributes:
+    """The keyword arguments, with a `Concrete` for each that holds arrays."""
+
+    def narrowed(x: Any) -> Any:
+        if not _is_array(x):
+            return x
+        x = jax.random.key_data(x) if is_key(x) else x
+        return np.array(x, jax.dtypes.canonicalize_dtype(x.dtype) if is_inexact(x) else None)
+
+    return {
+        name: Concrete(x, jax.tree.map(narrowed, x)) if _holds(x, _is_array) else x
+        for name, x in attributes.items()
+    }
+
+
+def opened(
+    attributes: Attributes, convert: Callable[[np.ndarray], object] | None = None
+) -> Attributes:
+    """The inverse of `with_concrete`, with the arrays converted, or else as they were given."""
+
+    def value(x: Concrete) -> PyTree:
+        if convert is None:
+            return x.given
+        return jax.tree.map(lambda leaf: convert(leaf) if _is_array(leaf) else leaf, x.narrowed)
+
+    return {name: value(x) if isinstance(x, Concrete) else x for name, x in attributes.items()}
 
 
 def gathered(
@@ -45,7 +90,7 @@ def taking_gathered(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
     """`fn`, for the arguments of a `gathered` call."""
 
     def call(*args: PyTree, **kwargs: object) -> PyTree:
-        inputs, attributes = spread(args, kwargs)
+        inputs, attributes = spread(args, opened(kwargs))
         return fn(*inputs, **attributes)
 
     return call
