@@ -188,14 +188,15 @@ def _run_forward(
     wanted = set(variables([*saved, *(x for eqn in late for x in eqn.invars)])) - replaced
     # Values pass through a reference in ways that the variables do not show.
     has_references = any(is_reference(x.aval) for eqn in eqns for x in eqn.invars)
-    live = _needed(eqns, wanted, [has_references] * len(eqns))
+    first = select(eqns, early)
+    live = _needed(first, wanted, [has_references] * len(first))
     constant: dict[Var, Value] = {}
 
     def detached(atoms: Sequence[Any]) -> list[Value]:
         constant.update((x, detach(env[x])) for x in variables(atoms) if x not in constant)
         return read(constant, atoms)
 
-    for eqn, is_live in select(list(zip(eqns, live, strict=True)), early):
+    for eqn, is_live in zip(first, live, strict=True):
         if is_live:
             env.update(zip(eqn.outvars, bind(eqn, read(env, eqn.invars)), strict=True))
         else:

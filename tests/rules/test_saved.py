@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax import lax
 
@@ -249,3 +250,24 @@ def test_a_faulty_forward(forward, message):
         faulty.def_forward(forward)
     with pytest.raises(TypeError, match=message):
         jax.grad(jax.jit(lambda x: faulty(x).sum()))(X)
+
+
+@pytest.mark.parametrize("has_jvp", [False, True])
+def test_what_is_saved_from_the_result_of_a_callback(has_jvp):
+    def tanh(x):
+        return jax.pure_callback(np.tanh, x, x, vmap_method="expand_dims")
+
+    def forward(x):
+        out = tanh(x)
+        return out, 1 - out**2
+
+    op = gk.op(tanh)
+    op.def_forward(forward)
+    op.def_bprop(lambda x, out, dout, *, saved: (dout * saved,))
+    if has_jvp:
+        op.def_jvp(lambda inputs, tangents, out, *, saved: tangents[0] * saved)
+
+    def second(f):
+        return jax.hessian(f)(0.5), jax.grad(jax.grad(f))(0.5)
+
+    assert_close(second(op), second(jnp.tanh))
