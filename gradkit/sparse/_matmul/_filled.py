@@ -109,7 +109,10 @@ def _in_blocks(product: FilledProduct, missing: int, *given: Array) -> Array:
     width = min(_WIDTH, int(lengths.sum() // np.count_nonzero(lengths)))
     height = min(_BLOCK // width, len(left))
     active = np.searchsorted(-lengths[left], -np.arange(0, lengths.max(), width))
-    halvings = int(np.diff(row_starts).max() - 1).bit_length()
+    # A row with few gaps between its first and last columns leaves few places to search.
+    ends = row_starts[1:][np.diff(row_starts) > 0] - 1
+    steps = np.diff(ends, prepend=-1) - 1
+    halvings = int(np.minimum(steps, column[ends] - column[ends - steps] - steps).max()).bit_length()
     tables = i, k, j, column, left, right, starts, row_starts, -(-active // height)
     i, k, j, column, left, right, starts, row_starts, blocks = (
         unfoldable(table.astype(np.int32)) for table in tables
@@ -127,7 +130,7 @@ def _in_blocks(product: FilledProduct, missing: int, *given: Array) -> Array:
             trial = slots + jnp.minimum(jnp.int32(1) << (halvings - 1 - step), last - slots)
             return jnp.where(take(column, trial) <= wanted, trial, slots)
 
-        slots = jnp.broadcast_to(take(row_starts, take(i, p)), q.shape)
+        slots = jnp.maximum(take(row_starts, take(i, p)), last - (take(column, last) - wanted))
         slots = lax.fori_loop(jnp.int32(0), jnp.int32(halvings), halve, slots)
         where: list[Value] = [jnp.broadcast_to(p, q.shape), q, slots]
         target = jnp.where(exists, where.pop(missing), len(sums))

@@ -80,9 +80,10 @@ def _factorised(matrix: Any) -> Any:
         return None
     options: dict[str, Any] = {}
     if diagonal.min() >= 0.1 and _is_like_a_mesh(matrix):
-        # This halves the fill, provided that the pivots can stay on the diagonal.
+        # This halves the fill, provided that the pivots can stay on the diagonal. A mesh has few
+        # columns that are alike, so narrow panels are quicker too.
         options = {"permc_spec": "MMD_AT_PLUS_A", "diag_pivot_thresh": 0.01}
-        options["options"] = {"SymmetricMode": True}
+        options |= {"options": {"SymmetricMode": True}, "panel_size": 6}
     try:
         return splu(matrix, **options)
     except RuntimeError as error:
