@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from gradkit._core import OwnerThread, PyTree, owner_threads
+from gradkit._core import Executor, LockedExecutor, OwnerThread, PyTree, owner_threads
 from gradkit.external._batches import on_one_example
 from gradkit.external._calls import call_labelled, checked_tuple
 from gradkit.external._differences import Differences, Flags, is_differences
@@ -38,6 +38,7 @@ class Driver:
         method: The name of the method that steps it, "step" or "rollout".
         batched: Whether that method and its derivatives take a whole batch.
         has_threads: Whether it can run the examples of a batch at once, through `for_each`.
+        executor: Where its steps run.
         state, first: The layout and the leaves of its first state, in its own dtypes.
         obs: The layout of one step's observation, if it declares one.
         inputs, max_steps: For a `ReplayEngine`, the layout of `inputs_like`, and `max_steps`.
@@ -61,6 +62,9 @@ class Driver:
         self.batched = getattr(engine, "batched", False) is True
         # Asked of the class, since a wrapper that forwards attributes need not be safe on threads.
         self.has_threads = hasattr(type(engine), "_for_each")
+        # Waking the owner thread can take as long as a step, so an engine may do without it.
+        is_free = self.has_threads and getattr(engine, "_runs_on_any_thread", False)
+        self.executor: Executor = LockedExecutor() if is_free else self.owner
         adjoint = getattr(engine, f"{self.method}_vjp", None)
         self._by_differences = is_differences(adjoint)
         self._has_own_jvp = not self.replays and hasattr(engine, "step_jvp")
@@ -142,7 +146,7 @@ class Driver:
 
     def close(self) -> None:
         """Waits for the call in progress, then closes the engine and releases it."""
-        self.owner.run(self._close)
+        self.executor.run(self._close)
 
     def _close(self) -> None:
         try:

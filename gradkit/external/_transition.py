@@ -33,7 +33,7 @@ class Transition:
     `value` is the engine's state in JAX's dtypes, and `bits` is what `StateFormat` adds to it.
 
     Attributes:
-        engine: Calls a method of the engine on the owner thread, as `Driver.run` does.
+        engine: Calls a method of the engine as `Driver.run` does.
         inputs: The layout of the inputs.
         obs: The layout of the observation, in the engine's dtypes.
     """
@@ -93,7 +93,7 @@ class Transition:
 
             return run
 
-        host = host_call(source, run_for, slots, driver.owner, driver.batched)
+        host = host_call(source, run_for, slots, driver.executor, driver.batched)
         return row_by_row(host, partial(driver.for_each, method)) if driver.has_threads else host
 
     def _forward(self, *arguments: PyTree) -> PyTree:

@@ -66,6 +66,8 @@ class MujocoEngine:
             raise ValueError(f'unstable must be "raise" or "nan", but is {unstable!r}.')
         if threads is not None and (not isinstance(threads, (int, np.integer)) or threads < 1):
             raise ValueError(f"threads must be a positive integer or None, but is {threads!r}.")
+        # A user's code, such as an `observe` that renders, may need to stay on one thread.
+        self._runs_on_any_thread = type(self) is MujocoEngine and observe is None
         observe = observe and _one_at_a_time(observe)
         self._settings = Settings(
             copy.copy(model), substeps, observe, eps, unstable == "nan", Threads(threads)
