@@ -112,7 +112,8 @@ def _in_blocks(product: FilledProduct, missing: int, *given: Array) -> Array:
     # A row with few gaps between its first and last columns leaves few places to search.
     ends = row_starts[1:][np.diff(row_starts) > 0] - 1
     steps = np.diff(ends, prepend=-1) - 1
-    halvings = int(np.minimum(steps, column[ends] - column[ends - steps] - steps).max()).bit_length()
+    gaps = column[ends] - column[ends - steps] - steps
+    halvings = int(np.minimum(steps, gaps).max()).bit_length()
     tables = i, k, j, column, left, right, starts, row_starts, -(-active // height)
     i, k, j, column, left, right, starts, row_starts, blocks = (
         unfoldable(table.astype(np.int32)) for table in tables
