@@ -91,3 +91,12 @@ def test_host_code_is_differenced_in_bfloat16(factor, status):
 
     sine = gk.external.function(np.sin, bprop)
     assert gk.check_grad(sine, X.astype(jnp.bfloat16), rtol=0.1).status == status
+
+
+def test_host_code_that_varies_too_fast_for_bfloat16_does_not_fail():
+    def bprop(x, out, dout):
+        return ((30 * dout * np.cos(30 * np.float32(x))).astype(x.dtype),)
+
+    wave = gk.external.function(lambda x: np.sin(30 * np.float32(x)).astype(x.dtype), bprop)
+    report = gk.check_grad(wave, jnp.array([-5.21875], jnp.bfloat16), rtol=0.1)
+    assert report.status == "inconclusive" and "too fast" in report.reason

@@ -80,6 +80,53 @@ def test_host_code_may_take_its_coefficients_as_inputs(offset, status):
     assert gk.check_grad(product, X, POSITIVE).status == status
 
 
+@pytest.mark.parametrize(("dtype", "rtol"), [(jnp.float32, None), (jnp.bfloat16, 0.1)])
+@pytest.mark.parametrize(
+    ("fn", "word"),
+    [(np.copy, None), (lambda x: x + 1, "is affine"), (lambda x: x.clip(-20, 20), "is not linear")],
+)
+def test_the_claim_of_an_external_function_is_tested(fn, word, dtype, rtol):
+    host = gk.external.function(fn, lambda x, out, dout: (dout,), linear=True)
+    report = gk.check_grad(host, POSITIVE.astype(dtype), rtol=rtol)
+    assert report if word is None else report.status == "fail" and word in report.reason
+
+
+@pytest.mark.parametrize(("offset", "status"), [(0, "pass"), (1, "fail")])
+def test_a_host_solver_may_refuse_a_singular_matrix(offset, status):
+    def bprop(a, b, out, dout):
+        u = np.linalg.solve(a.T, dout)
+        return -np.outer(u, np.linalg.solve(a, b)), u
+
+    solve = gk.external.function(
+        lambda a, b: np.linalg.solve(a, b) + offset, bprop, linear=True, out_like=POSITIVE
+    )
+    assert gk.check_grad(solve, 2 * jnp.eye(4) + 0.1, POSITIVE).status == status
+
+
+@pytest.mark.parametrize(("offset", "status"), [(0, "pass"), (1, "fail")])
+def test_the_claim_is_tested_within_max_step(offset, status):
+    seen = []
+    host = gk.external.function(
+        lambda x: seen.append(x) or x + offset, lambda x, out, dout: (dout,), out_like=POSITIVE
+    )
+    op = gk.op(lambda x: host(x), name="watched", linear=True)
+    op.def_bprop(lambda x, out, dout: (dout,))
+    op.def_jvp(lambda inputs, tangents, out: tangents[0])  # so the host sees no tangents
+    assert gk.check_grad(op, POSITIVE, max_step=0.02).status == status
+    assert np.abs(np.array(seen) - np.asarray(POSITIVE)).max() <= 0.02
+
+
+def test_a_large_max_step_leaves_room_for_the_other_sign():
+    op = gk.op(lambda x: jnp.abs(x), name="one_sided", linear=True)
+    op.def_bprop(lambda x, out, dout: (dout,))
+    assert "is not linear" in gk.check_grad(op, POSITIVE, max_step=5).reason
+
+
+def test_terms_that_cancel_do_not_refute_the_claim_within_max_step():
+    centre = gk.op(lambda x: 0.3 * x - jnp.mean(0.3 * x), name="centre", linear=True)
+    assert gk.check_grad(centre, jnp.full(7, 1.7), max_step=0.01).status != "fail"
+
+
 def magnitude(offset=0.0):
     op = gk.op(lambda x: jnp.abs(x), name="magnitude")
     op.def_forward(lambda x: (jnp.abs(x) + offset, x / jnp.sqrt(x * x)))

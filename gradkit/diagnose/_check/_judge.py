@@ -163,6 +163,8 @@ def _along(
         shift = found.step * direction
         if (found.rough and not steady) or gap < _kink_bound(objective, leaf, shift) / found.step:
             return Verdict("inconclusive", gap / max(size, gap), _KINK)
+        if objective.is_narrow and gap < 2 * _swing(objective, leaf, direction, found.tried[-1]):
+            return Verdict("inconclusive", gap / max(size, gap), _KINK)
         return _worst_element(objective, leaf, direction, found, gap / max(size, gap))
     if is_zero:
         # A gradient of zero has no size of its own to be judged by.
@@ -214,6 +216,13 @@ def _kink_bound(objective: Objective, leaf: int, shift: np.ndarray) -> float:
     # Plain curvature grows as the step squared, and is taken out.
     rest = second_difference(shift) - second_difference(RATIO * shift) / RATIO**2
     return float(np.nan_to_num(np.abs(rest * shift).sum(), nan=np.inf))
+
+
+def _swing(objective: Objective, leaf: int, direction: np.ndarray, step: float) -> float:
+    """How much the rule's slope changes within a step, which in a narrow float is never short."""
+    x, grad = objective.inputs[leaf], objective.grads[leaf]
+    moved = (objective.grad_at(leaf, displaced(x, s * step * direction)) for s in (1, -1))
+    return max(norm((each - grad) * direction) for each in moved)
 
 
 def _units(x: np.ndarray) -> tuple[complex, ...]:

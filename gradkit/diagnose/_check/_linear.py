@@ -33,6 +33,7 @@ from gradkit.rules import _rules_of
 
 _AFFINE = "is affine: it does not give zero for inputs of zero"
 _NONLINEAR = "is not linear: f(a x + b y) differs from a f(x) + b f(y)"
+_NOT_NEARBY = "is affine or nonlinear near its inputs"
 # Groups of operands are tried one by one only for an op with at most this many.
 _MOST_OPERANDS = 8
 
@@ -76,7 +77,7 @@ def false_claim(
         if not operands:  # it is in a branch that was not taken
             continue
         moved = [i for i in call.own if others and not np.array_equal(operands[i], others[i])]
-        if fault := _fault(call, moved, rtol, rng):
+        if fault := _fault(call, moved, rtol, max_step, rng):
             reason = (
                 f"Op {call.name!r} is declared with linear=True, but {fault[0]}. Its derivatives "
                 "can be wrong in forward mode, in a solver and at second order. Remove the "
@@ -147,7 +148,7 @@ class _Watcher(Rewriter):
 
 
 def _fault(
-    call: _Call, moved: list[int], rtol: float | None, rng: np.random.Generator
+    call: _Call, moved: list[int], rtol: float | None, max_step: float, rng: np.random.Generator
 ) -> tuple[str, float] | None:
     """How the op fails to be linear and by how much, or None.
 
@@ -158,46 +159,88 @@ def _fault(
     outside = any(path[-1] in kinds.HOST_CALL for path in nested(call.program.eqns))
     if (outside or not moved) and len(call.own) <= _MOST_OPERANDS:
         groups += [call.own[i:j] for i, j in combinations(range(len(call.own) + 1), 2)]
-    function, faults = jax.jit(partial(evaluate, call.program)), []
+    function = jax.jit(partial(evaluate, call.program))
     types: list[Aval] = [x.aval for path in nested(call.program.eqns) for x in path[-1].outvars]
     types = [aval for aval in (*types, *call.program.in_avals) if is_inexact(aval)]
     eps = max((float(jnp.finfo(aval.dtype).eps) for aval in types), default=0.0)
-    for group in dict.fromkeys(tuple(group) for group in groups if group):
-        faults.append(_fault_in(function, call.operands, group, eps, rtol or 0.0, rng))
-        if faults[-1] is None:
+    tolerance = max(rtol or 0.0, 16 * eps, 3e-4 if eps > 1e-10 else 1e-6)
+    has_room = all(float(jnp.finfo(aval.dtype).max) > 1e30 for aval in types)  # float16 has none
+    trials = [
+        _Trial(function, call.operands, group, eps, tolerance)
+        for group in dict.fromkeys(tuple(group) for group in groups if group)
+    ]
+    nearby = {trial: trial.fault_nearby(max_step, rng) for trial in trials}
+    faults = {}
+    # The likely groups go first, as host code may refuse a coefficient such as a singular matrix.
+    for trial in sorted(trials, key=lambda trial: nearby[trial] is not None):
+        try:
+            afar = trial.fault_afar(has_room, max_step, rng)
+            faults[trial] = afar or (nearby[trial] if max_step < np.inf else None)
+        except (RuntimeError, ValueError):
+            faults[trial] = nearby[trial]
+        if faults[trial] is None:
             return None
-    return next(iter(faults), None)
+    return faults[trials[0]] if trials else None
 
 
-def _fault_in(
-    function: Callable[[Leaves], Leaves],
-    operands: Leaves,
-    group: Sequence[int],
-    eps: float,
-    rtol: float,
-    rng: np.random.Generator,
-) -> tuple[str, float] | None:
-    """`_fault` in the operands at the positions `group`, while the others stay as they are."""
+@dataclass(eq=False)
+class _Trial:
+    """An op as a function of the operands at the positions `group`, while the others stay."""
 
-    def at(values: Sequence[np.ndarray]) -> np.ndarray:
-        point = list(operands)
-        for i, value in zip(group, values, strict=True):
-            point[i] = value.astype(operands[i].dtype)
-        outs = [in_double(y) for y in function(point) if is_inexact(y)]
+    function: Callable[[Leaves], Leaves]
+    operands: Leaves
+    group: Sequence[int]
+    eps: float
+    tolerance: float
+
+    def at(self, values: Sequence[np.ndarray]) -> np.ndarray:
+        point = list(self.operands)
+        for i, value in zip(self.group, values, strict=True):
+            point[i] = value.astype(point[i].dtype)
+        outs = [in_double(y) for y in self.function(point) if is_inexact(y)]
         return np.concatenate([0.0, *outs], axis=None)
 
-    x = [in_double(operands[i]) for i in group]
-    base, offset = at(x), norm(at([0 * each for each in x]))
-    if not np.isfinite(base).all():  # the function masks this call's result, or is itself NaN
+    def fault_nearby(self, max_step: float, rng: np.random.Generator) -> tuple[str, float] | None:
+        """The fault that shows when each element moves by at most a tenth, and `max_step`."""
+        x = [in_double(self.operands[i]) for i in self.group]
+        # Half of the room is left for rounding.
+        part = min(0.1, max_step / (2.5 * (max(np.abs(each).max() for each in x) or 1.0)))
+        shifts = [part * each * random_direction(rng, each) for each in x]
+        base, shrunk = self.at(x), self.at([(1 - part) * each for each in x])
+        above, below = (
+            self.at([a + sign * b for a, b in zip(x, shifts, strict=True)]) for sign in (1, -1)
+        )
+        gap = max(norm(above + below - 2 * base), norm(shrunk - (1 - part) * base))
+        # Where terms cancel in the result, its change shows how large they are.
+        scale = 2 * norm(base) + (norm(above - base) + norm(below - base)) / part
+        return (_NOT_NEARBY, gap / scale) if gap > self.tolerance * scale else None
+
+    def fault_afar(
+        self, has_room: bool, max_step: float, rng: np.random.Generator
+    ) -> tuple[str, float] | None:
+        """The fault that shows at zero, either sign or 100 times the size, within `max_step`."""
+        x = [in_double(self.operands[i]) for i in self.group]
+
+        def in_reach(values: Sequence[np.ndarray]) -> bool:
+            moves = (np.abs(a - b) + self.eps * np.abs(a) for a, b in zip(values, x, strict=True))
+            return not any((move > max_step).any() for move in moves)
+
+        if not in_reach(zeros := [0 * each for each in x]):
+            return None
+        base, offset = self.at(x), norm(self.at(zeros))
+        if not np.isfinite(base).all():  # the function masks this call's result, or is itself NaN
+            return None
+        own = [rms(each) or 1.0 for each in x]
+        # A function may be linear near the point, as clip is.
+        for sizes in (own, [1.0] * len(x), *[[100 * max(s, 1.0) for s in own]] * has_room):
+            y = [size * random_direction(rng, each) for size, each in zip(sizes, x, strict=True)]
+            mix = [a / 2 - 2 * b for a, b in zip(x, y, strict=True)]
+            if not (in_reach(y) and in_reach(mix)):
+                continue
+            other, mixed = self.at(y), self.at(mix)
+            gap, scale = norm(mixed - base / 2 + 2 * other), norm(base) / 2 + 2 * norm(other)
+            if offset > 16 * self.eps * scale:
+                return _AFFINE, offset / max(scale, offset)
+            if not gap <= self.tolerance * scale:
+                return _NONLINEAR, gap / scale if scale and np.isfinite(gap) else np.inf
         return None
-    own = [rms(each) or 1.0 for each in x]
-    # A function may be linear near the point, as clip is. float16 has no room for large values.
-    for sizes in (own, [1.0] * len(x), *[[100 * max(s, 1.0) for s in own]] * (eps < 1e-4)):
-        y = [size * random_direction(rng, each) for size, each in zip(sizes, x, strict=True)]
-        other, mixed = at(y), at([a / 2 - 2 * b for a, b in zip(x, y, strict=True)])
-        gap, scale = norm(mixed - base / 2 + 2 * other), norm(base) / 2 + 2 * norm(other)
-        if offset > 16 * eps * scale:
-            return _AFFINE, offset / max(scale, offset)
-        if not gap <= max(rtol, 16 * eps, 3e-4 if eps > 1e-10 else 1e-6) * scale:
-            return _NONLINEAR, gap / scale if scale and np.isfinite(gap) else np.inf
-    return None
