@@ -82,6 +82,7 @@ def test_examples_get_one_device_and_default_settings(run_as_reader):
         for page in filter(examples, PAGES)
     ],
 )
+@pytest.mark.long
 def test_examples(page, run_as_reader):
     code = examples(page)
     for name in peers_of(page) + ["orbax.checkpoint"] * ("checkpoint_dir" in code):

@@ -61,7 +61,7 @@ def warnings_of_two_products():
 FAULTS = {
     "does not load": (lambda path: path.write_text("not a library"), "Install gradkit again"),
     "gradkit_pack": (
-        functools.partial(build, handlers=["allocate", "block_product"]),
+        functools.partial(build, handlers=["allocate", "block_product", "extrema"]),
         "Install gradkit again",
     ),
     "another version of gradkit": (functools.partial(build, interface=0), "Install gradkit again"),

@@ -52,6 +52,7 @@ def test_the_step_by_either_name():
     ],
     ids=["eager", "jit", "backward"],
 )
+@pytest.mark.long
 def test_debug_flags(flag, transform, fault, options, split_everything):
     with flag(True):
         assert np.isfinite(transform(partial(loss, **options))(W, XS)).all()

@@ -83,6 +83,7 @@ def spiking(scan, w, xs, **options):
 
 
 @pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.long
 def test_several_tiles_and_pieces(reverse, platform, interpreted, monkeypatch):
     def gradient(scan):
         def loss(w, xs):

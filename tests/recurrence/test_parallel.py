@@ -50,6 +50,7 @@ def gradient(scan, step=gated, **options):
         *((mode, 2000 + seed) for mode in ("hvp", "grad of vmap") for seed in range(SEEDS // 10)),
     ],
 )
+@pytest.mark.long
 def test_random_affine_steps(mode, seed, plans, planned_for, finished_from):
     if seed % 2:  # where no check could hide a wrong elementwise scan
         planned_for("gpu")

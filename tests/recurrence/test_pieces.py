@@ -24,6 +24,7 @@ CUTS = {
 @pytest.mark.against_lax_scan
 @pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.parametrize("cut", CUTS.values(), ids=CUTS.keys())
+@pytest.mark.long
 def test_cuts_equal_lax_scan(cut, reverse, split_everything, monkeypatch):
     seen, original = [], Pieces.cut
     monkeypatch.setattr(Pieces, "cut", lambda self, eqn: seen.append(eqn) or original(self, eqn))

@@ -94,6 +94,7 @@ def test_a_step_without_products_is_left_alone(plans):
 
 @pytest.mark.parametrize("transform", [lambda f: f, jax.grad], ids=["values", "grad"])
 @pytest.mark.parametrize(("length", "vocabulary"), [(4096, V), (64, 50_000)])
+@pytest.mark.long
 def test_memory_stays_near_that_of_lax_scan(transform, length, vocabulary):
     args = language_model(length, vocabulary=vocabulary)
     ours, theirs = (
@@ -106,6 +107,7 @@ def gradient_bytes(length, **options):
     return temp_bytes(jax.grad(partial(loss, **options)), *language_model(length))
 
 
+@pytest.mark.long
 def test_options_save_memory():
     full = gradient_bytes(1000)
     assert gradient_bytes(1000, checkpoint="auto") < 0.1 * full
@@ -165,6 +167,7 @@ def test_memory_that_does_not_grow_with_length():
     ],
     ids=str,
 )
+@pytest.mark.long
 def test_program_size_does_not_grow_with_length(options):
     def lines(length):
         lowered = jax.jit(jax.grad(partial(loss, **options))).lower(*language_model(length))

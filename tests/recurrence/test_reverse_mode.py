@@ -44,6 +44,7 @@ def test_a_loop_at_any_depth(place):
     assert_close(got, jax.jit(jax.value_and_grad(partial(loss, fixed)))(W, 5), 3e-4)
 
 
+@pytest.mark.long
 def test_nested_loops_keep_their_values_exactly():
     run, params, x = problem(2)
     theirs = partial(run, lax.while_loop)

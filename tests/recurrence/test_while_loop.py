@@ -36,6 +36,7 @@ def with_gradients(run, loop, params, x, limit):
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))
+@pytest.mark.long
 def test_random_loops_equal_python_loops(seed):
     run, params, x = problem(seed)
     loop = partial(gk.while_loop, checkpoint=gk.Snapshots([2, 3, 1, 16][seed % 4]))

@@ -42,6 +42,7 @@ def vmap_of_grad(loss):
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))
+@pytest.mark.long
 def test_random_batched_loops_equal_python_loops(seed):
     """Each of these bodies gives NaN on a row that has finished."""
     run, params, _ = problem(seed + 100)

@@ -106,6 +106,7 @@ def test_other_rules_are_named(backward, cause):
     assert_close(jax.vjp(f, X[0])[1](X[1])[0], backward(X[0], X[1]))
 
 
+@pytest.mark.long
 def test_a_rule_that_claims_to_be_exact_is_checked_too():
     suspect = gk.op(lambda x: 2 * x, name="suspect")
     suspect.def_bprop(lambda x, out, dout: (2 * dout + 1,))

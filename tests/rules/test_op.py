@@ -37,6 +37,7 @@ def test_the_rule_decides_the_gradient_and_sees_attributes():
 @pytest.mark.parametrize(
     "wrap", [lambda f: f, jax.jit, jax.checkpoint], ids=["eager", "jit", "remat"]
 )
+@pytest.mark.long
 def test_pytrees_integers_and_keys(wrap, with_jvp):
     def function(params, ids, key):
         noise = jax.random.normal(key, ids.shape)

@@ -20,14 +20,10 @@ def matrix(x, make=sparse.SparseTensor):
     return make(INDICES, jnp.cos(x[INDICES[:, 0]]), (N, N))
 
 
-@gk.op
 def cube(x):
-    return x**3
-
-
-@cube.def_bprop
-def _(x, out, dout):
-    return (3 * x**2 * dout,)
+    op = gk.op(lambda x: x**3, name="cube")
+    op.def_bprop(lambda x, out, dout: (3 * x**2 * dout,))
+    return op(x)
 
 
 @jax.custom_jvp

@@ -41,6 +41,7 @@ def test_the_error_names_a_remedy_that_works(name, run):
 
 
 @pytest.mark.parametrize("name", CALLS)
+@pytest.mark.long
 def test_hessian_needs_no_remedy(name):
     def f(v):
         return (CALLS[name](v) ** 3).sum()

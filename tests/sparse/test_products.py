@@ -235,6 +235,7 @@ def test_solvers(solve, either):
 
 
 @pytest.mark.parametrize("dtype", ["int32", "uint32", "int8"])
+@pytest.mark.long
 def test_bad_traced_indices_are_left_out(dtype):
     bad = [[-1, 0], [0, -1], [M, 0], [0, N], [2**31 - 1, 1], [1, 2**31 - 1], [-N, -N]]
     indices = np.concatenate([bad, INDICES]).astype(dtype)
