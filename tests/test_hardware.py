@@ -130,11 +130,10 @@ TRANSFORMS = {
     "helpers": helpers,
     "grad_flow": lambda w, xs: gk.grad_flow(lambda w: gk.tap(xs @ w, "h").sum())(w)["h"],
     "dynamic product": lambda w, xs: xs @ tensor(w, sparse.DynamicTensor),
-    "maximum": lambda w, xs: sparse.aggregate(
-        sparse.subgraph(tensor(w), labels(xs)[0], range(32)), w
-    ),
+    "maximum": lambda w, xs: sparse.aggregate(tensor(w, sparse.DynamicTensor), xs[0].T),
+    # Raising calls the host, which cannot be lowered for a GPU that is not there.
     "solve": lambda w, xs: sparse.solve(
-        tensor(w) + sparse.eye(32, dtype=w.dtype), xs[0].T, method="bicgstab"
+        tensor(w) + sparse.eye(32, dtype=w.dtype), xs[0].T, method="bicgstab", throw=False
     ),
 }
 LOOPS = {
