@@ -13,7 +13,7 @@ import jax
 from jax import export, lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
-from gradkit._core import Aval, Carry, PyTree
+from gradkit._core import Aval, Carry, Leaves, PyTree, Value
 from gradkit._jaxpr._compat import kinds
 from gradkit._jaxpr._compat.conventions import is_hijax, is_reference, params_of
 from gradkit._jaxpr._compat.versions import (
@@ -102,6 +102,16 @@ class Scan:
     def outputs(self, items: Sequence[T]) -> tuple[list[T], list[T]]:
         """Cuts one item per output into those of the carry and ys."""
         return list(items[: self.num_carry]), list(items[self.num_carry :])
+
+    def run_plain(self, body: Callable[[list[Value]], Leaves], args: Leaves, unroll: int) -> Leaves:
+        """The results of this loop as a `lax.scan`, with a function in the place of its body."""
+        consts, init, xs = self.inputs(args)
+
+        def step(carry: Leaves, x: Leaves) -> tuple[Leaves, Leaves]:
+            return self.outputs(body([*consts, *carry, *x]))
+
+        carry, ys = plain_scan(step, init, xs, self.length, self.reverse, unroll)
+        return [*carry, *ys]
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ from functools import partial
 import jax
 from jax.extend.core import JaxprEqn
 
-from gradkit._core import Carry, Leaves, PyTree, Value, is_inexact
+from gradkit._core import Leaves, Value, is_inexact
 from gradkit._jaxpr._compat import kinds
 from gradkit._jaxpr._compat.conventions import is_hijax, name_of
-from gradkit._jaxpr._control_flow import Call, Opaque, Scan, Solve, While, plain_scan
+from gradkit._jaxpr._control_flow import Call, Opaque, Scan, Solve, While
 from gradkit._jaxpr._evaluate import trace
 from gradkit._jaxpr._lines import line_of
 from gradkit._jaxpr._primitive import is_own, plain_form
@@ -70,13 +70,7 @@ class PlainRewriter(Rewriter):
         return self._rebound({"call_jaxpr": self._retraced(call.body)}, args)
 
     def scan(self, scan: Scan, args: list[Value]) -> Leaves:
-        consts, init, xs = scan.inputs(args)
-
-        def step(carry: Carry, x: PyTree) -> tuple[Carry, PyTree]:
-            return scan.outputs(self.run(scan.body, [*consts, *carry, *x]))
-
-        carry, ys = plain_scan(step, init, xs, scan.length, scan.reverse, scan.unroll)
-        return [*carry, *ys]
+        return scan.run_plain(partial(self.run, scan.body), args, scan.unroll)
 
     def while_loop(self, loop: While, args: list[Value]) -> Leaves:
         test, body = map(self._retraced, (loop.test, loop.body))

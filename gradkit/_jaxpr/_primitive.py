@@ -6,11 +6,12 @@ from functools import partial
 from typing import Any, Protocol
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.interpreters import partial_eval as pe
 
-from gradkit._core import Aval, Leaves, Value, is_inexact
+from gradkit._core import Aval, Leaves, Value, is_inexact, is_key
 
 Rule = Callable[..., Any]
 # For each operand or result under `vmap`, its mapped axis, or None.
@@ -241,6 +242,11 @@ def instantiate_zeros(tangent: Value) -> Value:
 def zeros_of_type(aval: Aval) -> Value:
     """Zeros with the shape, dtype and sharding of a type."""
     return ad.zeros_like_aval(aval)
+
+
+def placeholder(aval: Aval) -> Value:
+    """What stands for a value of this type that is not read: zeros, even for keys."""
+    return jnp.zeros(aval.shape, aval.dtype) if is_key(aval) else zeros_of_type(aval)
 
 
 def is_linear_input(operand: Value) -> bool:

@@ -27,9 +27,9 @@ from gradkit._jaxpr import (
     is_linear_input,
     kinds,
     marker,
+    placeholder,
     zero_tangent,
 )
-from gradkit.rules._checks import placeholder
 from gradkit.rules._registry import is_reserved
 from gradkit.rules._rules import Rules, batched
 from gradkit.rules._tangents import or_none, output_tangents

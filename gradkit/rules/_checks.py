@@ -7,17 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradkit._core import Aval, Leaves, PyTree, TreeDef, Value, as_arrays, is_inexact, is_key
-from gradkit._jaxpr import zeros_of_type
 
 
 def zeros_for(value: Value) -> Any:
     """What a rule gets for a zero tangent: zeros of the same dtype, or None for a key."""
     return None if is_key(value) else jnp.zeros_like(value)
-
-
-def placeholder(aval: Aval) -> Value:
-    """What a rule gets for a value of this type that it does not read."""
-    return jnp.zeros(aval.shape, aval.dtype) if is_key(aval) else zeros_of_type(aval)
 
 
 def filled(tangents: Leaves, values: Leaves) -> list[Value]:

@@ -30,12 +30,13 @@ from gradkit._jaxpr import (
     is_zero,
     kinds,
     nested,
+    placeholder,
     pruned,
     trace,
     zero_tangent,
 )
 from gradkit.rules._attach import attach, detached_call
-from gradkit.rules._checks import filled, placeholder
+from gradkit.rules._checks import filled
 from gradkit.rules._closures import closure_guard, open_rules, with_further_inputs
 from gradkit.rules._implied import implied_jvp
 from gradkit.rules._rules import FlatFunction, FlatRule, Rules

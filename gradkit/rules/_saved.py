@@ -23,12 +23,12 @@ from gradkit._jaxpr import (
     inline,
     inputs_read,
     is_reference,
+    placeholder,
     read,
     trace,
     variables,
 )
 from gradkit.rules._attach import attach, detach
-from gradkit.rules._checks import placeholder
 from gradkit.rules._implied import implied_jvp, with_checkpointed_steps
 from gradkit.rules._rules import FlatFunction, FlatRule, Rules
 from gradkit.rules._tangents import output_tangents

@@ -19,11 +19,11 @@ from gradkit._jaxpr import (
     define,
     is_linear_input,
     is_zero,
+    placeholder,
     sharded_like_batch,
     trace,
     zero_tangent,
 )
-from gradkit.rules._checks import placeholder
 from gradkit.rules._rules import Rules, batched
 
 Absent = tuple[Aval | None, ...]

@@ -59,6 +59,14 @@ def static_integer(value: Any, name: str, least: int | None = None) -> int:
     return number
 
 
+def check_optimizer(optimizer: Any, caller: str) -> None:
+    """Refuses anything but an optax optimiser."""
+    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        raise TypeError(
+            f"{caller} takes an optax optimiser such as optax.adam(1e-3), but got {optimizer!r}."
+        )
+
+
 def integers(value: Value, name: str) -> Any:
     """`value` as an integer array. A concrete one stays in NumPy, so that int64 is not narrowed."""
     try:

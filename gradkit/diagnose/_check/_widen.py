@@ -25,7 +25,6 @@ from gradkit._jaxpr import (
     bind,
     kinds,
     nested,
-    plain_scan,
 )
 
 _FOR_ANY_FLOAT = (kinds.PURE | kinds.HARMLESS | kinds.DATA_MOVEMENT | kinds.DEVICE_PUT) - (
@@ -88,13 +87,7 @@ class _Widener(Rewriter):
         return self.run(call.body, args)
 
     def scan(self, scan: Scan, args: list[Value]) -> Leaves:
-        consts, init, xs = scan.inputs(args)
-
-        def step(carry: Leaves, x: Leaves) -> Any:
-            return scan.outputs(self.run(scan.body, [*consts, *carry, *x]))
-
-        carry, ys = plain_scan(step, init, xs, scan.length, scan.reverse, 1)
-        return [*carry, *ys]
+        return scan.run_plain(partial(self.run, scan.body), args, 1)
 
     def while_loop(self, loop: While, args: list[Value]) -> Leaves:
         if loop.rows:

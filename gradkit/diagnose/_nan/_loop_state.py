@@ -16,10 +16,11 @@ from gradkit._jaxpr import (
     evaluate,
     fits_numpy,
     inputs_read,
+    placeholder,
     stacked_type,
 )
 from gradkit.diagnose._nan._labels import CLEAN, Labelled, any_in
-from gradkit.diagnose._nan._skip import blank, faults, has_faults
+from gradkit.diagnose._nan._skip import faults, has_faults
 from gradkit.diagnose._nan._walk import NEVER, choose, parts
 
 
@@ -166,7 +167,7 @@ def _same_labels(a: Labelled, b: Labelled) -> bool:
 
 def _joined(blocks: list[Labelled], row: Aval) -> Labelled:
     if not blocks:
-        return Labelled(blank(stacked_type(row, 0)))
+        return Labelled(placeholder(stacked_type(row, 0)))
     values = [block.value for block in blocks]
     value = values[0] if len(values) == 1 else (np if fits_numpy(row) else jnp).concatenate(values)
     if not any_in(blocks):

@@ -8,15 +8,15 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from gradkit._core import Aval, Leaves, Value, is_inexact, is_key, unsharded
+from gradkit._core import Leaves, Value, is_inexact, unsharded
 from gradkit._jaxpr import (
     Scan,
     While,
     evaluate,
+    placeholder,
     quick_compilation,
     stacked_type,
     without_side_effects,
-    zeros_of_type,
 )
 from gradkit.diagnose._nan._labels import namespace
 from gradkit.diagnose._nan._walk import choose
@@ -28,11 +28,6 @@ def faults(x: Value) -> Value:
         return None
     xp = namespace(x)
     return xp.where(xp.isfinite(x), xp.zeros_like(x), x)
-
-
-def blank(aval: Aval) -> Value:
-    """Zeros of a type, which may be that of keys."""
-    return jnp.zeros(aval.shape, aval.dtype) if is_key(aval) else zeros_of_type(aval)
 
 
 def skipper(loop: Scan | While) -> Callable[..., Any]:
@@ -85,8 +80,8 @@ def _skip(
         return done + 1, carry, outs, ys
 
     length, rows = loop.length if isinstance(loop, Scan) else 0, body.out_avals[count:]
-    ys = [blank(stacked_type(row, length)) for row in rows]
-    state = (start, carry, [*carry, *map(blank, rows)], ys)
+    ys = [placeholder(stacked_type(row, length)) for row in rows]
+    state = (start, carry, [*carry, *map(placeholder, rows)], ys)
     return lax.while_loop(goes_on, step, state)
 
 

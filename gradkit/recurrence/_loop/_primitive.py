@@ -18,7 +18,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from gradkit._core import Aval, Carry, Leaves, PyTree
-from gradkit._jaxpr import Halves, Lowering, Scan, ScanLike, evaluate, plain_scan
+from gradkit._jaxpr import Halves, Lowering, Scan, ScanLike, evaluate
 from gradkit.recurrence._backends import BACKENDS
 from gradkit.recurrence._loop._blocks import run_plan
 from gradkit.recurrence._loop._method import check_method
@@ -41,17 +41,8 @@ def _lower(
     decision = decide(loop, Target.of(lowering), memory_budget, BACKENDS, method)
     if decision.plan:
         return partial(run_plan, decision.plan)
-    return partial(_unrolled, loop, decision.unroll) if decision.unroll else None
-
-
-def _unrolled(loop: Scan, unroll: int, args: Leaves) -> Leaves:
-    consts, init, xs = loop.inputs(args)
-
-    def step(carry: Leaves, x: Leaves) -> tuple[Leaves, Leaves]:
-        return loop.outputs(evaluate(loop.body, [*consts, *carry, *x]))
-
-    carry, ys = plain_scan(step, init, xs, loop.length, loop.reverse, unroll)
-    return [*carry, *ys]
+    body = partial(evaluate, loop.body)
+    return partial(loop.run_plain, body, unroll=decision.unroll) if decision.unroll else None
 
 
 def _halves(

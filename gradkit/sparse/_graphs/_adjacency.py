@@ -7,7 +7,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from gradkit._core import wide_dtype
-from gradkit.sparse._ops import assembled, dense_operand, numpy_for, operand, positions
+from gradkit.sparse._ops import assembled, cast, dense_operand, numpy_for, operand, positions
 from gradkit.sparse._tensor import Tensor
 
 
@@ -60,7 +60,7 @@ def normalize(graph: Tensor, mode: Literal["symmetric", "row"] = "symmetric") ->
     if mode not in ("symmetric", "row"):
         raise ValueError(f'mode must be "symmetric" or "row", but is {mode!r}.')
     dtype = jnp.result_type(graph.values, 1.0)
-    out = graph = graph.with_values(graph.values.astype(wide_dtype(dtype)))
+    out = graph = cast(graph, wide_dtype(dtype))
     for axis in (1,) if mode == "row" else (1, 0):
         degrees = graph.sum(axis, keepdims=True)
         safe = jnp.where(degrees == 0, 1, degrees)

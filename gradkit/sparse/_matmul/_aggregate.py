@@ -12,6 +12,7 @@ from gradkit.sparse._matmul._extrema import extrema
 from gradkit.sparse._matmul._products import entries_of, sparse_times_dense
 from gradkit.sparse._ops import (
     assembled,
+    cast,
     coordinates,
     dense_operand,
     numpy_for,
@@ -58,7 +59,7 @@ def aggregate(matrix: Tensor, x: ArrayLike, mode: Mode = "max") -> Array:
         )
     dtype = jnp.result_type(matrix.values, x, *[1.0] * (mode == "mean"))
     features = x.reshape(len(x), math.prod(x.shape[1:])).astype(summing_dtype(dtype))
-    matrix = matrix.with_values(matrix.values.astype(features.dtype))
+    matrix = cast(matrix, features.dtype)
     if mode in ("sum", "mean"):
         out = sparse_times_dense(matrix, features)
     elif jnp.iscomplexobj(features):

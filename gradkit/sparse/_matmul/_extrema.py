@@ -20,9 +20,15 @@ from gradkit._jaxpr import Lowering, alike_on_mesh, define, zero_tangent
 from gradkit.sparse._checks import MAX_SIZE, Shape
 from gradkit.sparse._matmul._kernels import kernels_accept, sorted_by_row
 from gradkit.sparse._matmul._portable import chunks_for, over_batch
-from gradkit.sparse._matmul._primitives import Entries, batch_size, bind_batched, result_type
+from gradkit.sparse._matmul._primitives import (
+    Entries,
+    batch_size,
+    bind_batched,
+    product_rule,
+    result_type,
+)
 from gradkit.sparse._matmul._slabs import take
-from gradkit.sparse._matmul._trilinear import product_rule, run_compiled, trilinear
+from gradkit.sparse._matmul._trilinear import run_compiled, trilinear
 from gradkit.sparse._ops import lowest, segment_sum
 from gradkit.sparse._ops import take as take_or_zero
 
@@ -38,9 +44,8 @@ def extrema(entries: Entries, sources: Array, values: Array, x: Array, largest: 
     """
     operands = alike_on_mesh(*entries[:3], sources[None], values[None], x[None])
     is_sorted = entries.pattern is not None
-    return _extrema_p.bind(*operands, rows=entries.shape[0], is_sorted=is_sorted, largest=largest)[
-        0
-    ][0]
+    outs = _extrema_p.bind(*operands, rows=entries.shape[0], is_sorted=is_sorted, largest=largest)
+    return outs[0][0]
 
 
 def _types(*avals: Aval, rows: int, **_: object) -> list[Aval]:

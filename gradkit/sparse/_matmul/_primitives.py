@@ -120,6 +120,16 @@ def result_type(operand: Aval, shape: Shape) -> Aval:
     return operand.update(shape=shape, sharding=whole, weak_type=False)
 
 
+def product_rule(
+    primitive: Primitive, args: Leaves, tangents: Leaves, out: Value, **params: Any
+) -> Value:
+    """The tangent of `out`, for a primitive that is linear in each of its last two operands."""
+    *indices, a, b = args
+    pairs = [pair for pair in ((tangents[0], b), (a, tangents[1])) if not any(map(is_zero, pair))]
+    terms = [primitive.bind(*alike_on_mesh(*indices, *pair), **params) for pair in pairs]
+    return sum(terms[1:], terms[0]) if terms else zero_tangent(out)
+
+
 def kernel_primitive(
     name: str, operands: Callable[..., Leaves], pick: Callable[..., PyTree], **rules: Any
 ) -> Primitive:
@@ -169,11 +179,9 @@ def kernel_primitive(
 
 
 def _jvp(is_spmm: bool, primals: Leaves, tangents: Leaves, **params: Any) -> tuple[Value, Value]:
-    primitive, (entries, (a, b)) = _spmm_p if is_spmm else _sddmm_p, unpack(primals, params)
-    pairs = [(tangents[3], b), (a, tangents[4])]
-    terms = [entries.bind(primitive, *pair) for pair in pairs if not any(map(is_zero, pair))]
+    primitive = _spmm_p if is_spmm else _sddmm_p
     out = primitive.bind(*primals, **params)
-    return out, sum(terms[1:], terms[0]) if terms else zero_tangent(out)
+    return out, product_rule(primitive, primals, tangents[3:], out, **params)
 
 
 def _transpose(is_spmm: bool, cotangent: Value, *args: Value, **params: Any) -> list[Value]:

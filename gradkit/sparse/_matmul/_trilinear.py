@@ -16,9 +16,15 @@ import jax
 from jax.extend.core import Primitive
 
 from gradkit._core import Aval, Leaves, Value
-from gradkit._jaxpr import alike_on_mesh, define, is_linear_input, is_zero, zero_tangent
+from gradkit._jaxpr import alike_on_mesh, define, is_linear_input, is_zero
 from gradkit.sparse._checks import Shape
-from gradkit.sparse._matmul._primitives import batch_size, bind_batched, result_type, summed_like
+from gradkit.sparse._matmul._primitives import (
+    batch_size,
+    bind_batched,
+    product_rule,
+    result_type,
+    summed_like,
+)
 
 
 def trilinear(name: str, shapes: Callable[..., list[Shape]], **rules: Any) -> Primitive:
@@ -58,16 +64,6 @@ def trilinear(name: str, shapes: Callable[..., list[Shape]], **rules: Any) -> Pr
         **rules,
     )
     return primitive
-
-
-def product_rule(
-    primitive: Primitive, args: Leaves, tangents: Leaves, out: Value, **params: Any
-) -> Value:
-    """The tangent of `out`, the result of a trilinear primitive, from those of its two arrays."""
-    *indices, a, b = args
-    pairs = [pair for pair in ((tangents[0], b), (a, tangents[1])) if not any(map(is_zero, pair))]
-    terms = [primitive.bind(*alike_on_mesh(*indices, *pair), **params) for pair in pairs]
-    return sum(terms[1:], terms[0]) if terms else zero_tangent(out)
 
 
 def run_compiled(primitive: Callable[[], Primitive], *static: str) -> Callable[..., Value]:

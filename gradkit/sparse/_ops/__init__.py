@@ -15,6 +15,7 @@ from gradkit.sparse._ops._construct import (
     todense,
 )
 from gradkit.sparse._ops._coordinates import (
+    cast,
     coordinates,
     dense_operand,
     is_valid,
@@ -23,13 +24,7 @@ from gradkit.sparse._ops._coordinates import (
     without_padding,
 )
 from gradkit.sparse._ops._elementwise import plus_sparse, promoted, times_sparse
-from gradkit.sparse._ops._entries import (
-    assembled,
-    find_entries,
-    numpy_for,
-    positions,
-    without_repeats,
-)
+from gradkit.sparse._ops._entries import assembled, find_entries, numpy_for, positions
 from gradkit.sparse._ops._gather_scatter import (
     lowest,
     masked,
@@ -40,7 +35,6 @@ from gradkit.sparse._ops._gather_scatter import (
     summing_dtype,
     take,
     unfoldable,
-    unique,
     unique_on_host,
     unique_rows,
     wide,
@@ -59,6 +53,7 @@ __all__ = [
     "astype",
     "bilinear_op",
     "block_diag",
+    "cast",
     "coalesce",
     "coordinates",
     "dense_operand",
@@ -110,11 +105,9 @@ __all__ = [
     "tril",
     "triu",
     "unfoldable",
-    "unique",
     "unique_on_host",
     "unique_rows",
     "vstack",
     "wide",
     "without_padding",
-    "without_repeats",
 ]

@@ -142,6 +142,11 @@ def checked_axes(axis: Any, shape: Shape, caller: str) -> tuple[int, ...]:
     return axes
 
 
+def reduced_axes(tensor: Tensor, axis: Any, caller: str) -> tuple[int, ...]:
+    """The checked axes of a reduction, for which None means all."""
+    return checked_axes(range(tensor.ndim) if axis is None else axis, tensor.shape, caller)
+
+
 def dense_operand(x: Value, caller: str) -> Array:
     """`x` as a JAX array, with an error that names `caller` if it is sparse."""
     if isinstance(x, Tensor):

@@ -11,7 +11,7 @@ from gradkit.sparse._checks import check_size, integers, is_traced, narrowed
 from gradkit.sparse._ops._coordinates import operand
 from gradkit.sparse._ops._entries import assembled, find_entries, numpy_for, without_repeats
 from gradkit.sparse._ops._gather_scatter import padding, unique_on_host
-from gradkit.sparse._ops._slicing import picked, sliced
+from gradkit.sparse._ops._slicing import check_in_range, picked, sliced
 from gradkit.sparse._tensor import Tensor, in_range
 
 
@@ -66,8 +66,5 @@ def _index(item: Any, axis: int, shape: tuple[int, ...]) -> Any:
     if is_traced(array):
         array = narrowed(array)
         return jnp.where(array < 0, array + size, array)
-    if (outside := (array < -size) | (array >= size)).any():
-        raise IndexError(
-            f"Index {array[outside][0]} is out of range for axis {axis} of the shape {shape}."
-        )
+    check_in_range(array, axis, shape)
     return np.asarray(array.astype(np.int64) % max(size, 1), np.int32)

@@ -15,10 +15,10 @@ from gradkit._core import Value, is_inexact
 from gradkit.sparse._checks import MAX_SIZE, Shape, checked_shape, is_traced, static_integer
 from gradkit.sparse._ops._coordinates import (
     cast,
-    checked_axes,
     coordinates,
     is_valid,
     operand,
+    reduced_axes,
     sum_to_shape,
     without_padding,
 )
@@ -71,7 +71,7 @@ def _mapped(tensor: Tensor, fn: Callable[[Array], Array]) -> Any:
 def mean(tensor: Tensor, axis: Any, keepdims: bool) -> Array:
     """Implements `tensor.mean(axis, keepdims=keepdims)`."""
     tensor = operand(tensor, "A.mean")
-    axes, dtype = _axes(tensor, axis, "A.mean"), jnp.result_type(tensor.values, 1.0)
+    axes, dtype = reduced_axes(tensor, axis, "A.mean"), jnp.result_type(tensor.values, 1.0)
     tensor = without_repeats(tensor) if tensor.dtype == bool else tensor
     sums = cast(tensor, summing_dtype(dtype)).sum(axes, keepdims=keepdims)
     return (sums / float(math.prod(tensor.shape[k] for k in axes))).astype(dtype)
@@ -80,7 +80,7 @@ def mean(tensor: Tensor, axis: Any, keepdims: bool) -> Array:
 def extreme(tensor: Tensor, axis: Any, keepdims: bool, mode: str) -> Array:
     """Implements `tensor.max` and `tensor.min`, which `mode` names."""
     tensor = without_repeats(operand(tensor, caller := f"A.{mode}"))
-    axes, largest = _axes(tensor, axis, caller), mode == "max"
+    axes, largest = reduced_axes(tensor, axis, caller), mode == "max"
     if jnp.iscomplexobj(tensor.values):
         raise TypeError(f"{caller} takes real values, but got {tensor.dtype}.")
     if not (size := math.prod(tensor.shape[k] for k in axes)):
@@ -98,10 +98,6 @@ def extreme(tensor: Tensor, axis: Any, keepdims: bool, mode: str) -> Array:
     stored, has_zeros = stored.reshape(kept), counts <= min(size - 1, MAX_SIZE)
     out = jnp.where(has_zeros & (stored < 0 if largest else stored > 0), 0, stored)
     return (out if keepdims else out.squeeze(axes)).astype(tensor.dtype)
-
-
-def _axes(tensor: Tensor, axis: Any, caller: str) -> tuple[int, ...]:
-    return checked_axes(range(tensor.ndim) if axis is None else axis, tensor.shape, caller)
 
 
 def reshape(tensor: Tensor, sizes: tuple[Any, ...], order: str) -> Any:

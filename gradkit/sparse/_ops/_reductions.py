@@ -16,6 +16,7 @@ from gradkit.sparse._ops._coordinates import (
     checked_axes,
     gather_at,
     operand,
+    reduced_axes,
     sum_to_shape,
     without_padding,
 )
@@ -27,7 +28,7 @@ from gradkit.sparse._tensor import Tensor
 def sum_over_axes(tensor: Tensor, axis: Any, keepdims: bool) -> Array:
     """Implements `tensor.sum(axis, keepdims=keepdims)`."""
     tensor = operand(tensor, "A.sum")
-    axes = checked_axes(range(tensor.ndim) if axis is None else axis, tensor.shape, "A.sum")
+    axes = reduced_axes(tensor, axis, "A.sum")
     dtype = jax.eval_shape(jnp.sum, tensor.values).dtype  # small integers widen
     out = _sum(cast(tensor, dtype), axes=tuple(sorted(axes)))
     return out if keepdims else out.squeeze(axes)

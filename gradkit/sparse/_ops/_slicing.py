@@ -130,12 +130,17 @@ def _choice(item: Any, axis: int, shape: Shape) -> Choice:
             f"Axis {axis} of the shape {shape} takes an integer, a slice, a list of integers or "
             f"{size} booleans, but got {array.dtype} of shape {array.shape}."
         )
-    if (outside := (array < -size) | (array >= size)).any():
+    check_in_range(array, axis, shape)
+    check_size(array.size, "The length of an index is")
+    return array.astype(np.int64) % max(size, 1) if array.ndim else operator.index(item) % size
+
+
+def check_in_range(array: np.ndarray, axis: int, shape: Shape) -> None:
+    """Refuses an index that lies outside an axis, counted from either end."""
+    if (outside := (array < -shape[axis]) | (array >= shape[axis])).any():
         raise IndexError(
             f"Index {array[outside][0]} is out of range for axis {axis} of the shape {shape}."
         )
-    check_size(array.size, "The length of an index is")
-    return array.astype(np.int64) % max(size, 1) if array.ndim else operator.index(item) % size
 
 
 def _kept_axes(key: tuple[Any, ...], choices: list[Choice]) -> list[int]:

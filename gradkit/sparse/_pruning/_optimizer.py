@@ -14,6 +14,7 @@ from jax import Array
 from jax.tree_util import GetAttrKey, KeyPath, keystr
 
 from gradkit._core import PyTree, is_inexact
+from gradkit.sparse._checks import check_optimizer
 from gradkit.sparse._ops import coordinates, find_entries, is_valid, operand
 from gradkit.sparse._tensor import DynamicTensor
 
@@ -34,10 +35,7 @@ def values_only(optimizer: optax.GradientTransformation) -> optax.GradientTransf
         >>> print(A.indices, A.values.round(3))
         [[100]] [1.]
     """
-    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
-        raise TypeError(
-            f"values_only takes an optax optimiser such as optax.adam(1e-3), but got {optimizer!r}."
-        )
+    check_optimizer(optimizer, "values_only")
     inner = optax.with_extra_args_support(optimizer)
 
     def update(updates: PyTree, state: PyTree, params: PyTree = None, **extra: Any) -> Any:
@@ -121,7 +119,7 @@ def remap_state(opt_state: PyTree, old: PyTree, new: PyTree) -> PyTree:
                 f"opt_state{keystr(path)} belongs to none of the tensors in old, which are "
                 f"{types[0]}. Pass all the parameters, in the structure that the optimiser has."
             )
-        if node.indices is not None and jax.tree.leaves(node.indices):
+        if jax.tree.leaves(node.indices):
             raise ValueError(
                 f"opt_state{keystr(path)} has state for the indices of a tensor. Wrap the "
                 "optimiser in sparse.values_only."

@@ -187,12 +187,13 @@ def _random(key: Array, shape: Shape, nnz: int, dtype: DTypeLike) -> DynamicTens
 
 
 def _growable(tensor: Any, caller: str) -> DynamicTensor:
-    if not isinstance(operand(tensor, caller), DynamicTensor) or not tensor.ndim:
+    tensor = operand(tensor, caller)
+    if not isinstance(tensor, DynamicTensor) or not tensor.ndim:
         raise TypeError(
             f"{caller} fills the padding of a DynamicTensor with at least one axis, but got "
             f"{tensor!r}. Make one with DynamicTensor(A.indices, A.values, A.shape, nnz=...)."
         )
-    return operand(tensor, caller)
+    return tensor
 
 
 def _count(given: Any, name: str) -> Value:

@@ -13,6 +13,7 @@ from jax import ShapeDtypeStruct
 from jax.tree_util import keystr
 
 from gradkit._core import PyTree, Value, same_structure, tree_like
+from gradkit.sparse._checks import check_optimizer
 from gradkit.sparse._row_grad._in_place import put_rows, take_rows
 from gradkit.sparse._rows import RowTensor, is_rows, row_tensor
 
@@ -43,10 +44,7 @@ def lazy(optimizer: optax.GradientTransformation) -> optax.GradientTransformatio
         >>> print(optax.apply_updates(table, updates).tolist())
         [[0.0], [0.0], [-2.0]]
     """
-    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
-        raise TypeError(
-            f"lazy takes an optax optimiser such as optax.adam(1e-3), but got {optimizer!r}."
-        )
+    check_optimizer(optimizer, "lazy")
     inner = optax.with_extra_args_support(optimizer)
 
     def update(
