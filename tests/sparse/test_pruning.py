@@ -97,6 +97,59 @@ def test_no_optimiser_touches_the_indices(name):
             train(optax.with_extra_args_support(OPTIMIZERS[name]), tensor, lambda a: a.values)
 
 
+def test_lookahead_moves_the_values_of_both_copies():
+    tensor = sparse.DynamicTensor([[100], [7]], [1.0, -2.0], (200,))
+    ahead = optax.lookahead(optax.sgd(0.1), 1, 0.5)
+    optimizer, params = sparse.values_only(ahead), optax.LookaheadParams.init_synced(tensor)
+    grads = jax.grad(lambda a: a.values.sum(), allow_int=True)(params.fast)
+    updates, _ = optimizer.update(grads, optimizer.init(params), params)
+    for copy in optax.apply_updates(params, updates):
+        assert_close(copy.values, tensor.values - 0.05)
+        np.testing.assert_array_equal(copy.indices, tensor.indices)
+
+
+def test_an_nnx_model_trains_a_tensor_as_optax_trains_its_values():
+    nnx = pytest.importorskip("flax.nnx")
+    tensor, x, adam = sparse.prune(normal(rng, 6, 5), 10), normal(rng, 4, 6), optax.adam(0.1)
+
+    def loss(w):
+        return ((x @ w - 1) ** 2).mean()
+
+    want, state = tensor.values, adam.init(tensor.values)
+    for _ in range(3):
+        grads = jax.grad(lambda v: loss(tensor.with_values(v).todense()))(want)
+        updates, state = adam.update(grads, state)
+        want += updates
+
+    class Parts(nnx.Module):
+        def __init__(self):
+            self.indices, self.values = nnx.Variable(tensor.indices), nnx.Param(tensor.values)
+
+        def __call__(self):
+            return loss(sparse.DynamicTensor(self.indices[...], self.values[...], tensor.shape))
+
+    model = Parts()
+    optimizer = nnx.Optimizer(model, adam, wrt=nnx.Param)
+    step = nnx.jit(lambda model, own: own.update(model, nnx.grad(lambda m: m())(model)))
+    for _ in range(3):
+        step(model, optimizer)
+    assert_close(model.values[...], want)
+    np.testing.assert_array_equal(model.indices[...], tensor.indices)
+
+    class Whole(nnx.Module):
+        def __init__(self, w):
+            self.w = nnx.Param(w)
+
+    run = gk.fit(lambda m, _: loss(m.w.get_value()), Whole(tensor), adam, [x] * 3, progress=False)
+    trained = run.params.w.get_value()
+    assert_close(trained.values, want)
+    pruned = sparse.prune(trained, 7)
+    moved = sparse.remap_state(run.opt_state, run.params, Whole(pruned))
+    (before,), (after,) = (jax.tree.leaves(s[0].mu) for s in (run.opt_state, moved))
+    by_position = dict(zip(map(tuple, trained.indices.tolist()), before.tolist(), strict=True))
+    assert after.tolist() == [by_position.get(tuple(i), 0) for i in pruned.indices.tolist()]
+
+
 def test_the_state_follows_each_tensors_own_entries():
     def tensor(*positions):
         return sparse.DynamicTensor(np.array(positions)[:, None], np.zeros(3), (9,))

@@ -108,6 +108,17 @@ def test_diags(args):
     assert_close(sparse.diags(*args).todense(), scipy.sparse.diags(*args).toarray())
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_diags_and_eye_on_random_shapes_and_offsets(seed):
+    rng = np.random.default_rng(seed)
+    m, n = rng.integers(1, 9, 2).tolist()
+    offsets = rng.permutation(np.arange(1 - m, n))[: rng.integers(1, 5)].tolist()
+    diagonals = [rng.normal(size=min(m + k, n - k, m, n)) for k in offsets]
+    for name, args in ("diags", (diagonals, offsets, (m, n))), ("eye", (m, n, offsets[0])):
+        got, want = (getattr(lib, name)(*args) for lib in (sparse, scipy.sparse))
+        assert_close(got.to_scipy().toarray(), want.toarray())
+
+
 def test_eye_and_the_gradient_of_diags():
     for args in [(3,), (2, 4, 1), (4, 2, -3), (2, 2, 5), (0,)]:
         got = sparse.eye(*args).to_scipy().toarray()
