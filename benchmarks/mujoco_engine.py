@@ -1,4 +1,6 @@
-"""The gradient through `MujocoEngine`, beside centred `mjd_transitionFD`, for 24 joints."""
+"""The gradient through `MujocoEngine`, beside centred `mjd_transitionFD`."""
+
+from importlib.resources import files
 
 import jax
 import jax.numpy as jnp
@@ -11,19 +13,27 @@ from gradkit import external
 JOINTS = 24
 
 
-def chain():
+def chain(motor=""):
     links = "".join(
         f'<body pos="0 0 -.1"><joint name="j{i}" axis="{i % 2} {1 - i % 2} 0" damping=".1"/>'
         '<geom type="capsule" fromto="0 0 0 0 0 -.1" size=".02"/>'
         for i in range(JOINTS)
     )
-    motors = "".join(f'<motor joint="j{i}"/>' for i in range(JOINTS))
+    motors = "".join(f'<motor joint="j{i}" {motor}/>' for i in range(JOINTS))
     world = f"<worldbody>{links}{'</body>' * JOINTS}</worldbody>"
     return mujoco.MjModel.from_xml_string(f"<mujoco>{world}<actuator>{motors}</actuator></mujoco>")
 
 
+def humanoid():
+    """MuJoCo's humanoid, standing on the floor, with the solver's default settings."""
+    path = files("mujoco.mjx") / "test_data/humanoid/humanoid.xml"
+    model = mujoco.MjModel.from_xml_path(str(path))
+    model.opt.iterations, model.opt.ls_iterations = 100, 50
+    return model
+
+
 def by_hand(model, ctrls):
-    """The gradient of the summed last velocities, for controls (batch, steps, nu)."""
+    """The gradient of the summed last velocities, for controls (..., steps, nu)."""
     data, size = mujoco.MjData(model), 2 * model.nv
 
     def gradient(ctrls):
@@ -37,27 +47,34 @@ def by_hand(model, ctrls):
             grads[t], d = d @ b[t], d @ a[t]
         return grads
 
-    return lambda: np.stack(list(map(gradient, ctrls)))
+    return lambda: np.stack(list(map(gradient, ctrls))) if ctrls.ndim == 3 else gradient(ctrls)
 
 
 def through_scene(model, ctrls, **options):
     scene = external.Scene(external.MujocoEngine(model, **options))
     gradient = jax.grad(lambda ctrls: scene.rollout(scene.reset(), ctrls)[0].value["qvel"].sum())
-    return Compiled(jax.vmap(gradient), jnp.asarray(ctrls))
+    return Compiled(jax.vmap(gradient) if ctrls.ndim == 3 else gradient, jnp.asarray(ctrls))
 
 
 if __name__ == "__main__":
     describe_machine()
-    model, rng = chain(), np.random.default_rng(0)
-    header("Batch x steps", "`mjd_transitionFD`, ms", "`MujocoEngine`'s time", "With `threads=1`")
-    for batch, steps in [(1, 20), (8, 5)]:
-        ctrls = rng.uniform(-0.1, 0.1, (batch, steps, JOINTS)).astype(np.float32)
-        contenders = {
-            "peer": by_hand(model, ctrls),
-            "default": through_scene(model, ctrls),
-            "one": through_scene(model, ctrls, threads=1),
-        }
-        for run in contenders.values():
-            check_equal(run(), contenders["peer"](), 1e-5)
-        ms, ratios = median_race(contenders, 3)
-        row(f"{batch} x {steps}", f"{ms:.1f}", f"{ratios['default']:.2f}x", f"{ratios['one']:.2f}x")
+    rng = np.random.default_rng(0)
+    models = {
+        "Chain": chain(),
+        "Chain with force limits": chain('forcerange="-1 1"'),
+        "Humanoid in contact": humanoid(),
+    }
+    header("Model", "Batch x steps", "`mjd_transitionFD`, ms", "`MujocoEngine`", "With `threads=1`")
+    for name, model in models.items():
+        for shape in [(20,), (8, 5)]:
+            ctrls = rng.uniform(-0.1, 0.1, (*shape, model.nu)).astype(np.float32)
+            contenders = {
+                "peer": by_hand(model, ctrls),
+                "default": through_scene(model, ctrls),
+                "one": through_scene(model, ctrls, threads=1),
+            }
+            for run in contenders.values():
+                check_equal(run(), contenders["peer"](), 1e-5)
+            ms, ratios = median_race(contenders, 5)
+            size = " x ".join(map(str, (1, *shape)[-2:]))
+            row(name, size, f"{ms:.1f}", f"{ratios['default']:.2f}x", f"{ratios['one']:.2f}x")

@@ -1,5 +1,7 @@
 """Questions about dtypes, and the casts that derivatives and sums need."""
 
+from functools import cache
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +12,12 @@ from gradkit._core._types import Aval, DType, Value
 
 def is_inexact(value: Value | Aval) -> bool:
     """Whether a value, or the type of one, is floating-point or complex, and so has a gradient."""
-    return bool(jnp.issubdtype(getattr(value, "dtype", type(value)), jnp.inexact))
+    return _is_inexact_dtype(getattr(value, "dtype", type(value)))
+
+
+@cache  # host calls ask at every step
+def _is_inexact_dtype(dtype: DType) -> bool:
+    return bool(jnp.issubdtype(dtype, jnp.inexact))
 
 
 def is_key(value: Value | Aval) -> bool:

@@ -135,6 +135,17 @@ class Driver:
         like = jax.tree.map(np.array, step(*jax.tree.map(np.copy, point)))
         return Differences(step, point, like, self.batched).jvp(vectors)
 
+    def packs_state(self) -> bool:
+        """Whether `run_packed` can stand for `run`."""
+        self.check_open()
+        is_plain = self.has_threads and not (self.batched or self.has_jvp)
+        return is_plain and bool(self._held[0]._packs_state(self.state))
+
+    def run_packed(self, method: str, *args: PyTree, wanted: Flags = None) -> PyTree:
+        """As `run`, with the leaves of a state or of its gradient end to end in one vector."""
+        self.check_open()
+        return call_labelled(self.source(method), self._held[0]._run_packed, method, args, wanted)
+
     def for_each(self, method: str, fn: Callable[[int], None], count: int) -> None:
         """Has an engine that `has_threads` run `fn(i)`, which calls `method`, for each example."""
         self.check_open()

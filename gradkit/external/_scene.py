@@ -119,7 +119,8 @@ class Scene:
             return state, jax.tree.map(lambda x: x[0], obs)
         layout = Layout.of(inputs, "inputs")
         obs = self._obs_layout(layout, jax.tree.leaves(inputs))
-        run = Transition(self._driver, self._driver.run, format, layout, obs)
+        step = Transition(self._driver, self._driver.run, format, layout, obs)
+        run = step.packed if self._driver.packs_state() else step
         return self._results(*run(value, hidden, inputs))
 
     def rollout(

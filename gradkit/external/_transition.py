@@ -1,12 +1,13 @@
 """One call of an engine, as a function that JAX can differentiate."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
+from jax.flatten_util import ravel_pytree
 
 from gradkit._core import PyTree, Slot, Value
 from gradkit._jaxpr import ArrayFunction, HostCall, leaves_alike_on_mesh
@@ -43,6 +44,14 @@ class Transition:
     format: StateFormat
     inputs: Layout
     obs: Layout
+
+    def packed(self, value: PyTree, bits: PyTree, inputs: PyTree) -> PyTree:
+        """The same step with the state as one vector, since a host call pays for each array."""
+        vector, unravel = ravel_pytree(leaves_alike_on_mesh(value))
+        format = StateFormat(Layout.of(np.zeros(vector.size), "state"))
+        step = replace(self, engine=self.driver.run_packed, format=format)
+        vector, bits, obs = step(vector, bits, inputs)
+        return unravel(vector), bits, obs
 
     def __call__(self, value: PyTree, bits: PyTree, inputs: PyTree) -> PyTree:
         name = f"{self.driver.name}.{self.driver.method}"

@@ -4,19 +4,23 @@ Those are MuJoCo's own where they pass a check, and otherwise those of `jacobian
 While a gradient is being put together, NaN marks the entries that are still missing.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
+from itertools import repeat
+from typing import NamedTuple
 
+import jax
 import numpy as np
 
-from gradkit._core import PyTree, Value, central, is_inexact
+from gradkit._core import PyTree, central, is_inexact
+from gradkit.external._differences import Flags
 from gradkit.external._engines._mujoco._fields import (
+    TightTolerance,
     limits,
     parameter_steps,
-    tight_tolerance,
 )
 from gradkit.external._engines._mujoco._inertia import MjModel
-from gradkit.external._engines._mujoco._jacobian import jacobian
+from gradkit.external._engines._mujoco._jacobian import ROUNDING, jacobian
 from gradkit.external._engines._mujoco._simulator import (
     STATE,
     Settings,
@@ -27,12 +31,22 @@ from gradkit.external._engines._mujoco._simulator import (
 from gradkit.external._engines._mujoco._transitions import Transitions
 from gradkit.external._layout import inexact_leaves
 
-# The parts of the state vector that `Transitions` covers.
-_QUICK = ("time", "qpos", "qvel", "act", "ctrl")
-_EPS = float(np.finfo(np.float64).eps)
-
 # From a state vector to the flat results whose differences are taken.
 Results = Callable[[np.ndarray], np.ndarray]
+
+
+class _Path(NamedTuple):
+    """What happens in the substeps of one step.
+
+    Attributes:
+        vectors: The state vector before each substep, and after the last.
+        is_free: For each substep, whether it has no contact and no active constraint.
+        runs_out: Whether the solver ever ran out of iterations.
+    """
+
+    vectors: list[np.ndarray]
+    is_free: list[bool]
+    runs_out: bool
 
 
 class AdjointSimulator(Simulator):
@@ -43,30 +57,37 @@ class AdjointSimulator(Simulator):
         self._transitions: dict[MjModel, Transitions] = {}
 
     def step_vjp(
-        self, state: PyTree, inputs: PyTree, d_state: PyTree, d_obs: PyTree
-    ) -> tuple[PyTree, PyTree]:
-        """As `MujocoEngine.step_vjp`."""
+        self,
+        state: np.ndarray,
+        inputs: PyTree,
+        d_state: np.ndarray,
+        d_obs: PyTree,
+        wanted: Flags = None,
+    ) -> tuple[np.ndarray, PyTree]:
+        """As `MujocoEngine.step_vjp`, for a packed state.
+
+        Args:
+            wanted: For each leaf of `inputs`, whether its gradient is read.
+        """
         model, start, fields = self._loaded(state, inputs)
         d_seen = inexact_leaves(d_obs) if self._observes else []
-        d_seen = d_seen if any(d.any() for d in d_seen) else []
-        weights = np.concatenate([*(d_state[name] for name in STATE), *d_seen], axis=None)
+        observes = any(map(np.count_nonzero, d_seen))
+        weights = np.concatenate([d_state, *d_seen], axis=None) if observes else d_state
         given = named(inputs)
-        names = [*STATE, *(name for name, x in given.items() if is_inexact(x))]
+        names = _differentiated(given, wanted)
         # Without a cotangent the gradient is zero even at NaN, so that a loss can mask an example.
-        found: dict[str, np.ndarray | None] = {}
-        if weights.any() and is_finite(start, weights, *fields.values()):
-            found = self._gradients(model, start, fields, names, weights, bool(d_seen))
-        default = np.nan if weights.any() else 0.0
-
-        def shaped(name: str, like: Value) -> np.ndarray | None:
-            if name not in found:
-                return np.full_like(like, default) if name in names else None
-            slopes = found[name]
-            return slopes if slopes is None else slopes.astype(like.dtype).reshape(like.shape)
-
-        grads = {name: shaped(name, x) for name, x in given.items()}
-        d_state = {name: shaped(name, state[name]) for name in STATE}
-        return d_state, grads if isinstance(inputs, Mapping) else grads.get("ctrl")
+        found, has_cotangent = None, np.count_nonzero(weights)
+        if has_cotangent and is_finite(start, weights, *fields.values()):
+            found = self._gradients(model, start, fields, names, weights, observes)
+        if found is None:
+            fill = np.nan if has_cotangent else 0.0
+            found = np.full_like(start, fill), {n: np.full(x.size, fill) for n, x in fields.items()}
+        gradient, by_field = found
+        grads = dict.fromkeys(given)
+        for name in names:
+            slopes = by_field[name] if name in fields else gradient[self._spans[name]]
+            grads[name] = _shaped(slopes, given[name])
+        return gradient[self._state_indices], grads if given is inputs else grads.get("ctrl")
 
     def _gradients(
         self,
@@ -76,11 +97,14 @@ class AdjointSimulator(Simulator):
         names: list[str],
         weights: np.ndarray,
         observes: bool,
-    ) -> dict[str, np.ndarray | None]:
-        """The flat gradient for each of `names`. The result is empty if the step is unstable."""
-        path, runs_out = self._path(model, start)
+    ) -> tuple[np.ndarray, dict[str, np.ndarray]] | None:
+        """The gradients of the state vector and of each field, or None if the step is unstable.
+
+        Of the inputs, only those in `names` are sure to have their gradient.
+        """
+        path = self._path(model, start)
         if not self._is_valid():
-            return {}
+            return None
         whole = partial(self._results, model, self._settings.substeps, observes)
 
         def by_parameter(name: str) -> np.ndarray:
@@ -96,16 +120,21 @@ class AdjointSimulator(Simulator):
             self._set(model, {name: fields[name]})
             return found[:, -weights.size :] @ weights
 
-        # The warm start has no effect, unless the solver runs out of iterations.
-        parts = [name for name in names if name not in fields and (runs_out or name != "warmstart")]
-        with tight_tolerance(model):
-            gradient = np.full_like(start, np.nan)
-            if not runs_out and not (observes and self._settings.observe):
-                self._fill_quickly(gradient, model, path, weights, whole)
-            self._fill(gradient, parts, model, start, weights, whole)
-            grads = {name: gradient[self._spans[name]] for name in parts}
-            grads |= {name: by_parameter(name) for name in names if name in fields}
-        return {"warmstart": None, **grads} if self._is_valid() else {}
+        with TightTolerance(model):
+            gradient = None
+            if not path.runs_out and not (observes and self._settings.observe):
+                gradient = self._quick_gradient(model, path, weights, observes)
+            missing = [name for name in names if name not in fields and name != "ctrl"]
+            if gradient is None:
+                gradient = np.zeros_like(start)
+                # The warm start has no effect, unless the solver runs out of iterations.
+                missing = [name for name in STATE if path.runs_out or name != "warmstart"]
+                missing += [name for name in names if name not in fields]
+            for name in missing:
+                gradient[self._spans[name]] = np.nan
+            self._fill(gradient, model, start, weights, whole)
+            by_field = {name: by_parameter(name) for name in names if name in fields}
+        return (gradient, by_field) if self._is_valid() else None
 
     def _results(
         self, model: MjModel, substeps: int, observes: bool, start: np.ndarray
@@ -120,70 +149,103 @@ class AdjointSimulator(Simulator):
     def _fill(
         self,
         gradient: np.ndarray,
-        parts: Sequence[str],
         model: MjModel,
         start: np.ndarray,
         weights: np.ndarray,
         results: Results,
     ) -> None:
-        """Replaces each NaN in these `parts` of the gradient of `start`, entry by entry."""
-        is_missing, middle = np.isnan(gradient), None
-        for name in parts:
-            x, entries = start[span := self._spans[name]], is_missing[span].nonzero()[0]
+        """Replaces each NaN in the gradient of `start`, entry by entry."""
+        if not np.count_nonzero(is_missing := np.isnan(gradient)):
+            return
+        middle = results(start)
+        for name, span in self._spans.items():
+            x, entries = start[span], is_missing[span].nonzero()[0]
             if entries.size:
-                middle = results(start) if middle is None else middle
                 steps = self._settings.eps * np.maximum(np.abs(x), 1.0)
                 bounds, clamped = limits(model, name, x), middle.size - weights.size
                 found = jacobian(lambda: results(start), x, entries, middle, steps, bounds, clamped)
                 gradient[span][entries] = found[:, clamped:] @ weights
 
-    def _fill_quickly(
-        self,
-        gradient: np.ndarray,
-        model: MjModel,
-        path: list[np.ndarray],
-        weights: np.ndarray,
-        whole: Results,
-    ) -> None:
-        """Writes the parts of the gradient of `path[0]` that `Transitions` finds, if they hold."""
-        eps, states, spans = self._settings.eps, self._state_indices, self._spans
-        if model not in self._transitions:
-            self._transitions[model] = Transitions(model, spans, eps, self._settings.threads)
-        transitions, d, d_ctrl = self._transitions[model], np.zeros_like(gradient), 0.0
-        d[states] = weights[: states.size]
-        if not transitions.is_usable or d[spans["warmstart"]].any():
-            return
-        if (d_sensors := weights[states.size :]).size:
-            d += transitions.pull_back(self._data, path[-1], None, d_sensors)
-            self._fill(d, _QUICK, model, path[-1], weights, partial(self._results, model, 0, True))
-        direction = transitions.direction(start := path[0])
-        substep = partial(self._results, model, 1, False)
-        for before, after in zip(path[-2::-1], path[:0:-1], strict=True):
-            d_ctrl, d_after = d_ctrl + d[spans["ctrl"]], d[states]
-            d = transitions.pull_back(self._data, before, after, d)
-            if before is start:
-                direction[np.isnan(d)] = 0
-            self._fill(d, _QUICK, model, before, d_after, substep)
-        d[spans["ctrl"]] += d_ctrl
-        # One difference of the whole step shows a kink on the way, or that MuJoCo skipped too much.
-        above, below = (whole(start + h * direction)[-weights.size :] for h in (eps, -eps))
-        terms, rounding = d * direction, 100 * _EPS / eps * np.abs(weights) @ np.abs(above)
-        gap = abs(central(above, below, eps) @ weights - terms.sum())
-        if gap <= 1e-5 * np.abs(terms).max() + rounding:
-            for name in _QUICK:
-                gradient[spans[name]] = d[spans[name]]
+    def _quick_gradient(
+        self, model: MjModel, path: _Path, weights: np.ndarray, observes: bool
+    ) -> np.ndarray | None:
+        """The gradient of the state vector from `Transitions`, or None if that does not hold.
 
-    def _path(self, model: MjModel, start: np.ndarray) -> tuple[list[np.ndarray], bool]:
-        """The state vector around each substep, and whether the solver ran out of iterations."""
-        path, runs_out, data = [start], False, self._data
+        It is zero for the warm start, and for the inputs other than `ctrl`.
+        """
+        settings, states, spans = self._settings, self._state_indices, self._spans
+        if (transitions := self._transitions.get(model)) is None:
+            transitions = Transitions(model, self._data, spans, settings.eps, settings.threads)
+            self._transitions[model] = transitions
+        vectors, d, d_ctrl = path.vectors, np.zeros(self._blank.size), 0.0
+        d[states] = weights[: states.size]
+        if not transitions.is_usable or np.count_nonzero(d[spans["warmstart"]]):
+            return None
+        if observes:
+            d += transitions.from_sensors(vectors[-1], weights[states.size :])
+            self._fill(d, model, vectors[-1], weights, partial(self._results, model, 0, True))
+        substep = partial(self._results, model, 1, False)
+        for i in reversed(range(settings.substeps)):
+            d_ctrl, d_after = d_ctrl + d[spans["ctrl"]], d[states]
+            d, direction = transitions.pull_back(vectors[i], vectors[i + 1], d, path.is_free[i])
+            self._fill(d, model, vectors[i], d_after, substep)
+        d[spans["ctrl"]] += d_ctrl
+        return d if self._holds(model, vectors[0], d, direction, weights, observes) else None
+
+    def _holds(
+        self,
+        model: MjModel,
+        start: np.ndarray,
+        gradient: np.ndarray,
+        direction: np.ndarray,
+        weights: np.ndarray,
+        observes: bool,
+    ) -> bool:
+        """Whether a gradient agrees with one difference of the whole step along `direction`.
+
+        That shows a kink on the way, or that MuJoCo's differences skipped too much.
+        """
+        eps, sides = self._settings.eps, []
+        for moved in (start + (shift := eps * direction), start - shift):
+            after = self._advanced(model, moved, self._settings.substeps, observes)
+            after = after[self._state_indices]
+            sides.append(np.concatenate([after, self._data.sensordata]) if observes else after)
+        gap = abs(central(*sides, eps) @ weights - gradient @ direction)
+        allowed = 1e-5 * np.abs(gradient * direction).max()
+        return gap <= allowed or gap <= allowed + ROUNDING / eps * np.abs(weights) @ np.abs(
+            sides[0]
+        )
+
+    def _path(self, model: MjModel, start: np.ndarray) -> _Path:
+        vectors, is_free, runs_out, data = [start], [], False, self._data
         self._mj.mj_setState(model, data, start, self._whole)
         for _ in range(self._settings.substeps):
             self._mj.mj_step(model, data)
-            path.append(self._vector(model))
+            vectors.append(self._vector(model))
+            is_free.append(not (data.nefc or data.ncon))
             runs_out |= bool(data.nefc and data.solver_niter.max() >= model.opt.iterations)
-        return path, runs_out
+        return _Path(vectors, is_free, runs_out)
 
     def _set(self, model: MjModel, fields: Mapping[str, np.ndarray]) -> None:
         super()._set(model, fields)
         if model in self._transitions and any(name.endswith("range") for name in fields):
             self._transitions[model].read_limits()
+
+
+def _differentiated(inputs: Mapping[str, PyTree], wanted: Flags) -> list[str]:
+    """The names of the inputs that need a gradient. Each may be an array or a list of numbers."""
+    flags = iter(wanted or repeat(True))
+    counts = {
+        name: sum([next(flags) and is_inexact(leaf) for leaf in jax.tree.leaves(x)])
+        for name, x in inputs.items()
+    }
+    return [name for name, count in counts.items() if count]
+
+
+def _shaped(slopes: np.ndarray, like: PyTree) -> PyTree:
+    """A flat gradient in the form of its input."""
+    if isinstance(like, (list, tuple)):
+        rows = list(map(_shaped, np.split(slopes, len(like)), like)) if like else []
+        return jax.tree.structure(like).unflatten(jax.tree.leaves(rows, lambda row: row is None))
+    like = np.asarray(like)
+    return slopes.astype(like.dtype).reshape(like.shape) if is_inexact(like) else None

@@ -2,7 +2,7 @@
 
 import copy
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Literal
 
@@ -11,11 +11,12 @@ import numpy as np
 
 from gradkit._core import PyTree
 from gradkit.external._calls import import_extra
+from gradkit.external._differences import Flags
 from gradkit.external._engines._mujoco._adjoint import AdjointSimulator
 from gradkit.external._engines._mujoco._inertia import MjData, MjModel
 from gradkit.external._engines._mujoco._simulator import Settings
 from gradkit.external._engines._mujoco._threads import Threads
-from gradkit.external._layout import inexact_leaves
+from gradkit.external._layout import Layout, inexact_leaves
 
 
 class MujocoEngine:
@@ -74,40 +75,71 @@ class MujocoEngine:
         )
         self._idle = [AdjointSimulator(self._settings)]
         self.obs_like = self._idle[0].obs_like
+        self._first, self._spans = self._idle[0].first_state()
         if any(x.dtype != np.float64 for x in inexact_leaves(self.obs_like)):
             raise TypeError("observe must return float64, since its results are differenced.")
 
     def init(self) -> dict[str, np.ndarray]:
         """Returns the first state: the model's `qpos0`, at rest."""
-        return self._borrowing(AdjointSimulator.init)
+        return self._unpacked(self._first.copy())
 
     def step(self, state: PyTree, inputs: PyTree) -> tuple[PyTree, PyTree]:
         """Returns the next state and its observation. Both are NaN if an argument is not finite."""
-        return self._borrowing(AdjointSimulator.step, state, inputs)
+        after, obs = self._run_packed("step", (self._packed(state), inputs))
+        return self._unpacked(after), obs
 
     def step_vjp(
         self, state: PyTree, inputs: PyTree, d_state: PyTree, d_obs: PyTree
     ) -> tuple[PyTree, PyTree]:
         """Returns the gradients of `state` and `inputs`, at up to two steps for each number."""
-        return self._borrowing(AdjointSimulator.step_vjp, state, inputs, d_state, d_obs)
+        d_state = {name: 0.0 if d is None else d for name, d in d_state.items()}
+        args = self._packed(state), inputs, self._packed(d_state), d_obs
+        d_vector, d_inputs = self._run_packed("step_vjp", args)
+        d_before: dict[str, np.ndarray | None] = {**self._unpacked(d_vector)}
+        if not np.count_nonzero(d_vector[self._spans["warmstart"]]):
+            d_before["warmstart"] = None
+        return d_before, d_inputs
 
-    def _borrowing(self, method: Callable[..., PyTree], *args: PyTree) -> PyTree:
+    def _packed(self, state: PyTree) -> np.ndarray:
+        vector = np.empty_like(self._first)
+        for name, span in self._spans.items():
+            vector[span] = state[name]
+        return vector
+
+    def _unpacked(self, vector: np.ndarray) -> dict[str, np.ndarray]:
+        state = {name: vector[span] for name, span in self._spans.items()}
+        state["time"] = state["time"].reshape(())
+        return state
+
+    # A `Scene` calls the methods below.
+
+    def _packs_state(self, layout: Layout) -> bool:
+        """Whether `_run_packed` does all that the public methods do, for a state of this layout."""
+        is_own = self._is_own("step") and self._is_own("step_vjp")
+        return is_own and layout == Layout.of(self._unpacked(self._first), "state")
+
+    def _run_packed(self, method: str, args: Sequence[PyTree], wanted: Flags = None) -> PyTree:
+        """`step` or `step_vjp`, with the parts of each state end to end in one vector."""
         try:
             simulator = self._idle.pop()
         except IndexError:
             simulator = AdjointSimulator(self._settings)
         try:
-            return method(simulator, *args)
+            if method == "step":
+                return simulator.step(*args)
+            return simulator.step_vjp(*args, wanted=wanted and wanted[1:])
         finally:
             self._idle.append(simulator)
 
     def _for_each(self, method: str, fn: Callable[[int], None], count: int) -> None:
-        """Runs `fn(i)`, which calls `method`, for each example of a batch. A `Scene` calls this."""
-        own = getattr(getattr(self, method), "__func__", None) is getattr(MujocoEngine, method, 0)
-        if own:
+        """Runs `fn(i)`, which calls `method`, for each example of a batch."""
+        if count > 1 and self._is_own(method):
             return self._settings.threads.for_each(method, fn, count)
         for i in range(count):  # a subclass's method need not be safe on several threads
             fn(i)
+
+    def _is_own(self, method: str) -> bool:
+        return getattr(getattr(self, method), "__func__", None) is getattr(MujocoEngine, method, 0)
 
 
 def _one_at_a_time(observe: Callable[..., PyTree]) -> Callable[..., PyTree]:

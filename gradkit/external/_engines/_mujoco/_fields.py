@@ -5,8 +5,7 @@ equal, and drops zeros from the inertia matrix. A small step would be lost in ei
 """
 
 import copy
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -83,17 +82,20 @@ def _check_still_simple(model: MjModel, original: MjModel, name: str) -> None:
         )
 
 
-@contextmanager
-def tight_tolerance(model: MjModel) -> Iterator[None]:
+class TightTolerance:
     """Tightens the solvers' tolerances, or from a warm start they would ignore a small change."""
-    opt = model.opt
-    kept = opt.tolerance, opt.noslip_tolerance
-    # Zero would have Newton's method spend all its iterations on rounding errors.
-    opt.tolerance, opt.noslip_tolerance = (min(tolerance, 1e-20) for tolerance in kept)
-    try:
-        yield
-    finally:
-        opt.tolerance, opt.noslip_tolerance = kept
+
+    def __init__(self, model: MjModel) -> None:
+        self._opt = opt = model.opt
+        self._kept = opt.tolerance, opt.noslip_tolerance
+
+    def __enter__(self) -> None:
+        # Zero would have Newton's method spend all its iterations on rounding errors.
+        self._opt.tolerance = min(self._kept[0], 1e-20)
+        self._opt.noslip_tolerance = min(self._kept[1], 1e-20)
+
+    def __exit__(self, *_: object) -> None:
+        self._opt.tolerance, self._opt.noslip_tolerance = self._kept
 
 
 def parameter_steps(model: MjModel, name: str, x: np.ndarray, eps: float) -> np.ndarray:

@@ -12,7 +12,8 @@ import numpy as np
 
 from gradkit._core import extrapolated, one_sided, step_taken
 
-_EPS = float(np.finfo(np.float64).eps)
+# The rounding error that a step of the simulation may have, relative to its result.
+ROUNDING = 100 * float(np.finfo(np.float64).eps)
 
 
 class Limits(NamedTuple):
@@ -77,9 +78,10 @@ def sides_disagree(
     up: np.ndarray, down: np.ndarray, middle: np.ndarray, steps: np.ndarray | float
 ) -> np.ndarray:
     """Where the two sides' quotients (n, m) differ by more than curvature and rounding explain."""
-    size = np.abs(up) + np.abs(down)
-    slack = 1e-3 * size + 1e-6 * size.max(1, keepdims=True)
-    slack += 100 * _EPS * np.abs(middle) / steps
+    slack = np.abs(up + down)
+    slack += 1e-3 * slack.max(1, keepdims=True)
+    slack *= 1e-3
+    slack += ROUNDING / steps * np.abs(middle)
     return np.abs(up - down) > slack
 
 

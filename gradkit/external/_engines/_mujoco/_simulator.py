@@ -1,10 +1,12 @@
 """The models and data on which one thread steps MuJoCo.
 
-Each call restores MuJoCo's whole integration state from its arguments, so that it is pure.
+Each call restores MuJoCo's whole integration state from its arguments, so that it is pure. That is
+the "state vector" here. A "packed state" is the part of it that users see: `STATE`, end to end.
 """
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from math import prod
 
 import jax
 import numpy as np
@@ -19,7 +21,7 @@ from gradkit.external._engines._mujoco._fields import (
 from gradkit.external._engines._mujoco._inertia import MjData, MjModel
 from gradkit.external._engines._mujoco._threads import Threads
 
-STATE = ("qpos", "qvel", "act", "time", "warmstart")
+STATE = ("act", "qpos", "qvel", "time", "warmstart")  # sorted, as JAX orders a dict
 _CONTROLS = ("ctrl", "qfrc_applied", "xfrc_applied", "mocap_pos", "mocap_quat", "eq_active")
 _UNSTABLE = (
     "mjWARN_BADQPOS",
@@ -55,8 +57,9 @@ class Simulator:
         self._mj = mj = import_extra("mujoco", "mujoco")
         self._settings, self._model = settings, settings.model
         self._variants: dict[tuple[str, ...], MjModel] = {}
-        self._datas: dict[int, MjData] = {}
-        self._data = self._data_of(self._model)
+        self._datas: dict[int, tuple[MjData, np.ndarray]] = {}
+        self._data, self._warnings = self._data_of(self._model)
+        self._shapes = {name: getattr(self._data, name).shape for name in _CONTROLS}
         self._observe = settings.observe or (lambda model, data: data.sensordata.copy())
         self._observes = settings.observe is not None or self._model.nsensordata > 0
 
@@ -69,32 +72,34 @@ class Simulator:
         mj.mj_forward(self._model, self._data)
         self.obs_like = self._observe(self._model, self._data)
 
-    def init(self) -> dict[str, np.ndarray]:
-        """As `MujocoEngine.init`."""
-        return self._state(self._blank)
+    def first_state(self) -> tuple[np.ndarray, dict[str, slice]]:
+        """The first packed state, and where each part lies in it."""
+        spans, end = {}, 0
+        for name in STATE:
+            spans[name] = slice(end, end := end + self._blank[self._spans[name]].size)
+        return self._blank[self._state_indices], spans
 
-    def step(self, state: PyTree, inputs: PyTree) -> tuple[PyTree, PyTree]:
-        """As `MujocoEngine.step`."""
+    def step(self, state: np.ndarray, inputs: PyTree) -> tuple[np.ndarray, PyTree]:
+        """As `MujocoEngine.step`, for a packed state."""
         model, start, fields = self._loaded(state, inputs)
         if is_finite(start, *fields.values()):
             after = self._advanced(model, start, self._settings.substeps, self._observes)
             if self._is_valid():
-                return self._state(after), self._observe(model, self._data)
+                return after[self._state_indices], self._observe(model, self._data)
         lost = jax.tree.map(lambda x: x * np.nan if is_inexact(x) else x, self.obs_like)
-        return self._state(start * np.nan), lost
+        return state * np.nan, lost
 
     def _loaded(
-        self, state: PyTree, inputs: PyTree
+        self, state: np.ndarray, inputs: PyTree
     ) -> tuple[MjModel, np.ndarray, dict[str, np.ndarray]]:
         """A model with the parameters among `inputs`, the state vector, and those parameters."""
         start, fields = self._blank.copy(), {}
-        for name in STATE:
-            start[self._spans[name]] = state[name]
+        start[self._state_indices] = state
         for name, value in named(inputs).items():
             if name in _CONTROLS:
-                start[self._spans[name]] = _fitted(name, value, getattr(self._data, name)).ravel()
+                start[self._spans[name]] = _fitted(name, value, self._shapes[name]).ravel()
             elif (owner := field_owner(self._model, name)) is not None:
-                fields[name] = _fitted(name, value, getattr(owner, name))
+                fields[name] = _fitted(name, value, np.shape(getattr(owner, name)))
             else:
                 raise ValueError(
                     f"The input {name!r} is none of {', '.join(_CONTROLS)}, and no floating-point "
@@ -103,8 +108,8 @@ class Simulator:
         # Each set of parameters has a copy of the model, so that none leaks into another step.
         if (key := tuple(sorted(fields))) not in self._variants:
             self._variants[key] = mutable_copy(self._model, key)
-        self._data = self._data_of(self._variants[key])
-        self._data.warning.number[:] = 0
+        self._data, self._warnings = self._data_of(self._variants[key])
+        self._warnings.fill(0)
         if fields and is_finite(*fields.values()):
             self._set(self._variants[key], fields)
         return self._variants[key], start, fields
@@ -113,11 +118,11 @@ class Simulator:
         self._mj.mj_setState(model, self._data, self._blank, self._whole)
         set_parameters(model, self._data, fields, self._model)
 
-    def _data_of(self, model: MjModel) -> MjData:
-        """Models whose inertia matrices have as many entries can share their data."""
-        if model.nC not in self._datas:
-            self._datas[model.nC] = self._mj.MjData(model)
-        return self._datas[model.nC]
+    def _data_of(self, model: MjModel) -> tuple[MjData, np.ndarray]:
+        """Data and its counts of warnings, shared by models whose inertia matrices are alike."""
+        if (size := model.nC) not in self._datas:
+            self._datas[size] = (data := self._mj.MjData(model)), data.warning.number
+        return self._datas[size]
 
     def _advanced(
         self, model: MjModel, start: np.ndarray, substeps: int, observes: bool
@@ -131,9 +136,9 @@ class Simulator:
 
     def _is_valid(self) -> bool:
         """Whether MuJoCo gave no warning. After one, it resets the state or drops contacts."""
-        if not (counts := self._data.warning.number).any():
+        if not np.count_nonzero(self._warnings):
             return True
-        names = [self._mj.mjtWarning(int(i)).name for i in np.flatnonzero(counts)]
+        names = [self._mj.mjtWarning(int(i)).name for i in np.flatnonzero(self._warnings)]
         is_unstable = any(name in _UNSTABLE for name in names)
         if is_unstable and self._settings.gives_nan:
             return False
@@ -146,7 +151,7 @@ class Simulator:
         )
 
     def _vector(self, model: MjModel) -> np.ndarray:
-        vector = np.empty_like(self._blank)
+        vector = np.empty(self._blank.size)
         self._mj.mj_getState(model, self._data, vector, self._whole)
         return vector
 
@@ -155,25 +160,23 @@ class Simulator:
         first = self._mj.mj_stateSize(self._model, self._whole & (bit - 1))
         return slice(first, first + self._mj.mj_stateSize(self._model, bit))
 
-    def _state(self, vector: np.ndarray) -> dict[str, np.ndarray]:
-        state = {name: vector[self._spans[name]].copy() for name in STATE}
-        return state | {"time": state["time"].reshape(())}
-
 
 def named(inputs: PyTree) -> Mapping[str, np.ndarray]:
     """The inputs of a step, by name."""
+    if isinstance(inputs, np.ndarray):
+        return {"ctrl": inputs}
     if isinstance(inputs, (tuple, list)):
         raise TypeError("The inputs must be one array, which is ctrl, or a dict of arrays.")
     return {} if inputs is None else inputs if isinstance(inputs, Mapping) else {"ctrl": inputs}
 
 
-def _fitted(name: str, value: Value, like: Value) -> np.ndarray:
-    array, shape = np.array(value, np.float64, order="C"), np.shape(like)
-    if array.shape != shape and not (array.ndim == 0 and np.size(like) == 1):
+def _fitted(name: str, value: Value, shape: tuple[int, ...]) -> np.ndarray:
+    array = np.array(value, np.float64, order="C")
+    if array.shape != shape and not (array.ndim == 0 and prod(shape) == 1):
         raise ValueError(f"The input {name!r} must have shape {shape}, but has {array.shape}.")
     return array.reshape(shape)
 
 
 def is_finite(*arrays: np.ndarray) -> bool:
     """Whether no array holds an infinity or a NaN."""
-    return all(np.isfinite(x).all() for x in arrays)
+    return all(np.count_nonzero(np.isfinite(x)) == x.size for x in arrays)

@@ -1,9 +1,13 @@
 """The gradient of a step from MuJoCo's own finite differences, wherever those are right.
 
 `mjd_transitionFD` is about four times as fast as differences from Python, because it skips the
-stages that an entry cannot affect. Centred, it would hide a kink or a jump. So it is called once
-with a step forward and once with a step backward, at the same total cost, and the entries on which
-the two disagree are left to `jacobian`. It works in the tangent space of `qpos`, for one `mj_step`.
+stages that an entry cannot affect. Centred, it would hide a kink or a jump. So unless a step is
+known to be smooth, it is called once with a step forward and once with a step backward, at the same
+total cost, and the entries on which the two disagree are left to `jacobian`. It works in the
+tangent space of `qpos`, for one `mj_step`.
+
+A few calls of NumPy take as long as a step of a small model. So cheap tests clear the usual
+entries, and only the rest get a closer look.
 """
 
 from collections.abc import Mapping
@@ -12,9 +16,10 @@ import numpy as np
 
 from gradkit.external._calls import import_extra
 from gradkit.external._check import random_like
+from gradkit.external._engines._mujoco._actuators import has_affine_actuators, has_clamped_force
 from gradkit.external._engines._mujoco._fields import limits
 from gradkit.external._engines._mujoco._inertia import MjData, MjModel
-from gradkit.external._engines._mujoco._jacobian import sides_disagree
+from gradkit.external._engines._mujoco._jacobian import ROUNDING, sides_disagree
 from gradkit.external._engines._mujoco._threads import Threads
 
 # `q[_COLUMNS] * _SIGNS` is the matrix (4, 3) that multiplies a quaternion q by a pure one.
@@ -28,17 +33,21 @@ class Transitions:
     """Pulls cotangents back through the steps of one model.
 
     Args:
+        data: Data for the model, which each call overwrites.
         spans: Where each part lies in MuJoCo's state vector.
     """
 
     def __init__(
-        self, model: MjModel, spans: Mapping[str, slice], eps: float, threads: Threads
+        self, model: MjModel, data: MjData, spans: Mapping[str, slice], eps: float, threads: Threads
     ) -> None:
         self._mj = mj = import_extra("mujoco", "mujoco")
         self._model, self._spans, self._eps, self._threads = model, spans, eps, threads
         self._whole = int(mj.mjtState.mjSTATE_INTEGRATION)
-        self._size = 2 * model.nv + model.na
-        self._spare: MjData = None
+        self._size, self._nu, self._opt = 2 * model.nv + model.na, model.nu, model.opt
+        bits = mj.mjtDisableBit
+        self._constraint_flags = int(bits.mjDSBL_CONSTRAINT) | int(bits.mjDSBL_CONTACT)
+        self._datas = data, mj.MjData(model)
+        self._warnings = [each.warning.number for each in self._datas]
         # A free joint has its quaternion after three coordinates, and a ball joint has only that.
         turning = model.jnt_type <= int(mj.mjtJoint.mjJNT_BALL)
         offsets = 3 * (model.jnt_type == int(mj.mjtJoint.mjJNT_FREE))
@@ -48,10 +57,11 @@ class Transitions:
         # For each coordinate of the tangent space and each control, its entry in the state vector.
         entries = np.r_[tuple(spans[name] for name in ("qpos", "qvel", "act", "ctrl"))]
         self._entries = entries[~np.isin(entries, self._quaternions[:, 0])]
+        self._state_entries = self._entries[: self._size]
         self._direction = np.zeros(mj.mj_stateSize(model, self._whole))
         moved = np.r_[spans["time"], entries]
         self._direction[moved] = random_like(np.random.default_rng(0), self._direction[moved])
-        self._bounds = np.full((2, self._direction.size), np.inf)
+        self._bounds = np.full((2, self._direction.size), [[-np.inf], [np.inf]])
         self.read_limits()
 
         kinds, integrator = mj.mjtIntegrator, model.opt.integrator
@@ -60,42 +70,43 @@ class Transitions:
         is_implicit = integrator in (kinds.mjINT_IMPLICIT, kinds.mjINT_IMPLICITFAST)
         is_supported = integrator == kinds.mjINT_EULER or (is_implicit and fixed_gains)
         self.is_usable = bool(model.nv and is_supported)
+        self._is_affine = has_affine_actuators(model)
 
     def pull_back(
-        self, data: MjData, state: np.ndarray, after: np.ndarray | None, weights: np.ndarray
-    ) -> np.ndarray:
+        self, state: np.ndarray, after: np.ndarray, weights: np.ndarray, is_free: bool
+    ) -> tuple[np.ndarray, np.ndarray]:
         """The gradient of a state vector, which is NaN for the entries that need other differences.
 
         Args:
-            after: The state vector after one `mj_step`, whose cotangent is `weights`. If it is
-                None, `weights` is the cotangent of the sensors at `state`.
-        """
-        gradient, entries = np.zeros_like(state), self._entries[: self._size]
-        if after is None:
-            found = self._in_tangent_space(data, state, None, weights)
-        else:
-            gradient[self._spans["time"]], turned = weights[self._spans["time"]], weights[entries]
-            if self._rotations.size:
-                basis = after[self._quaternions][:, _COLUMNS] * _SIGNS / 2
-                turned[self._rotations] = np.einsum("ni,nij->nj", weights[self._quaternions], basis)
-            found = self._in_tangent_space(data, state, after[entries], turned)
-        gradient[self._entries] = found
-        if self._rotations.size:
-            q = state[self._quaternions]
-            basis = 2 * q[:, _COLUMNS] * _SIGNS / np.maximum((q**2).sum(1), 1e-30)[:, None, None]
-            gradient[self._quaternions] = np.einsum("nij,nj->ni", basis, found[self._rotations])
-        # MuJoCo keeps a control's differences within its range, but takes no other care at a limit.
-        for i in self._near_limits(state):
-            low, high = self._bounds[:, i]
-            is_control = self._spans["ctrl"].start <= i < self._spans["ctrl"].stop
-            gradient[i] = gradient[i] if is_control and low <= state[i] <= high else np.nan
-        return gradient
+            after: The state vector after one `mj_step`, whose cotangent is `weights`.
+            is_free: Whether that step has no contact and no active constraint. The differences
+                then look for none: one that began within them would be a jump, and no slope.
 
-    def direction(self, state: np.ndarray) -> np.ndarray:
-        """An arbitrary direction among the entries that `pull_back` covers, across no limit."""
-        direction = self._direction.copy()
-        direction[self._near_limits(state)] = 0
-        return direction
+        Returns:
+            The gradient, and an arbitrary direction in which to check it, across no limit or kink.
+        """
+        turned, flags = weights[self._state_entries], self._opt.disableflags
+        if self._rotations.size:
+            basis = after[self._quaternions][:, _COLUMNS] * _SIGNS / 2
+            turned[self._rotations] = (weights[self._quaternions][:, None] @ basis)[:, 0]
+        try:
+            self._opt.disableflags = flags | self._constraint_flags * is_free
+            if is_free and self._is_affine:
+                found = self._through_smooth_step(state, turned)
+            else:
+                found = self._from_both_sides(state, after[self._state_entries], turned)
+        finally:
+            self._opt.disableflags = flags
+        gradient, near = self._in_state_vector(state, found)
+        gradient[self._spans["time"]] = weights[self._spans["time"]]
+        direction = np.where(np.isnan(gradient), 0.0, self._direction)
+        for i in near:
+            direction[i] = 0
+        return gradient, direction
+
+    def from_sensors(self, state: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """As the gradient of `pull_back`, where `weights` belongs to the sensors at `state`."""
+        return self._in_state_vector(state, self._from_both_sides(state, None, weights))[0]
 
     def read_limits(self) -> None:
         """Notes the ranges of the positions, activations and controls, which inputs may change."""
@@ -104,48 +115,89 @@ class Transitions:
             self._bounds[:, span] = limits(self._model, name, self._direction[span])[:2]
         sizes = np.maximum(np.nan_to_num(np.abs(self._bounds), posinf=0), 1)
         self._margins = (2 * self._eps + 1e-7) * sizes  # a step, and the rounding to float32
+        inner = (self._bounds + [[2], [-2]] * self._margins)[:, self._entries]
+        low, high = inner.clip(-_LARGEST, _LARGEST)
+        self._usual_centre, self._usual_radius = (high + low) / 2, (high - low) / 2
 
-    def _in_tangent_space(
-        self, data: MjData, state: np.ndarray, after: np.ndarray | None, weights: np.ndarray
+    def _in_state_vector(
+        self, state: np.ndarray, found: np.ndarray
+    ) -> tuple[np.ndarray, list[int]]:
+        """A gradient from the tangent space, and the entries that are within a step of a limit."""
+        gradient, x = np.zeros(state.size), state[self._entries]
+        gradient[self._entries] = found
+        if self._rotations.size:
+            q = state[self._quaternions]
+            basis = 2 * q[:, _COLUMNS] * _SIGNS / np.maximum((q**2).sum(1), 1e-30)[:, None, None]
+            gradient[self._quaternions] = (basis @ found[self._rotations][..., None])[..., 0]
+        if not np.count_nonzero(np.abs(x - self._usual_centre) >= self._usual_radius):
+            return gradient, []
+        gradient[self._entries[np.abs(x) > _LARGEST]] = np.nan
+        near = (np.abs(state - self._bounds) <= self._margins).nonzero()[1].tolist()
+        # MuJoCo keeps a control's differences within its range, but takes no other care at a limit.
+        for i in near:
+            is_control = self._spans["ctrl"].start <= i < self._spans["ctrl"].stop
+            if not (is_control and self._bounds[0, i] <= state[i] <= self._bounds[1, i]):
+                gradient[i] = np.nan
+        return gradient, near
+
+    def _through_smooth_step(self, state: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """As `_from_both_sides`, for a step that has no kink and is affine in the controls."""
+        mj, model, data, size = self._mj, self._model, self._datas[0], self._size
+        by_state, by_ctrl = np.empty((size, size)), np.empty((size, self._nu))
+        mj.mj_setState(model, data, state, self._whole)
+        mj.mjd_transitionFD(model, data, self._eps, True, by_state, None, None, None)
+        if self._nu:  # one side is as exact as two
+            mj.mjd_transitionFD(model, data, self._eps, False, None, by_ctrl, None, None)
+        if self._has_warned():
+            return np.full(self._entries.size, np.nan)
+        return np.concatenate([weights @ by_state, weights @ by_ctrl])
+
+    def _from_both_sides(
+        self, state: np.ndarray, after: np.ndarray | None, weights: np.ndarray
     ) -> np.ndarray:
-        mj, model = self._mj, self._model
+        """The gradient by the tangent space and the controls, of `after` or else of the sensors."""
+        mj, model, data = self._mj, self._model, self._datas[0]
         by_state = np.empty((2, weights.size, self._size))
-        by_ctrl = np.empty((2, weights.size, model.nu))
-        self._spare = self._spare or mj.MjData(model)
+        by_ctrl = np.empty((2, weights.size, self._nu))
 
         def side(i: int) -> None:
-            own, wanted = (data, self._spare)[i], [by_state[i], by_ctrl[i] if model.nu else None]
+            wanted = [by_state[i], by_ctrl[i] if self._nu else None]
             matrices = [None, None, *wanted] if after is None else [*wanted, None, None]
-            mj.mj_setState(model, own, state, self._whole)
-            mj.mjd_transitionFD(model, own, (self._eps, -self._eps)[i], False, *matrices)
+            mj.mj_setState(model, self._datas[i], state, self._whole)
+            mj.mjd_transitionFD(model, self._datas[i], (self._eps, -self._eps)[i], False, *matrices)
 
         self._threads.for_each("sides", side, 2)
-        counts = data.warning.number, self._spare.warning.number
-        if counts[0].any() or counts[1].any():  # from a step that the simulation does not take
-            counts[0][:] = counts[1][:] = 0
+        if self._has_warned():
             return np.full(self._entries.size, np.nan)
-        up, down = np.concatenate([by_state, by_ctrl], 2)
+        sides = np.concatenate([weights @ by_state, weights @ by_ctrl], 1)
+        found, gaps = (sides[0] + sides[1]) / 2, np.abs(sides[0] - sides[1])
+        # A step mostly copies the state, which would hide a kink in what it changes.
+        change = found.copy()
+        if after is not None:
+            change[: self._size] -= weights
+        if not (suspects := (gaps > 1e-4 * np.abs(change)).nonzero()[0]).size:
+            return found
         middle = data.sensordata if after is None else after
-        doubtful = np.asarray(sides_disagree(up.T, down.T, middle, self._eps).any(1))
+        rounding = ROUNDING / self._eps * np.abs(weights) @ np.abs(middle)
+        if (suspects := suspects[gaps[suspects] > rounding]).size:
+            up, down = np.concatenate([by_state, by_ctrl], 2)[..., suspects].swapaxes(1, 2)
+            found[suspects[self._have_kinks(suspects, up, down, middle)]] = np.nan
+        return found
+
+    def _has_warned(self) -> bool:
+        """Whether MuJoCo warned. That is forgotten, since the simulation takes no such step."""
+        if has_warned := any(map(np.count_nonzero, self._warnings)):
+            self._warnings[0][:] = self._warnings[1][:] = 0
+        return has_warned
+
+    def _have_kinks(
+        self, columns: np.ndarray, up: np.ndarray, down: np.ndarray, middle: np.ndarray
+    ) -> np.ndarray:
+        """For n columns of the Jacobian, whether their one-sided quotients (n, m) disagree."""
+        kinks = np.asarray(sides_disagree(up, down, middle, self._eps).any(1))
+        model, data = self._model, self._datas[0]
+        is_position = columns < model.nv
         # A contact's force is so curved in the positions that the sides always differ a little.
-        if doubtful[: model.nv].any() and data.nefc and not self._has_clamped_force(data):
-            gaps, sizes = (np.abs(x[:, : model.nv]).max(0) for x in (up - down, up))
-            doubtful[: model.nv] &= gaps > 0.02 * sizes
-        doubtful |= np.abs(state[self._entries]) > _LARGEST
-        return np.where(doubtful, np.nan, weights @ (up + down) / 2)
-
-    def _has_clamped_force(self, data: MjData) -> bool:
-        """Whether the force of an actuator may be at a limit, where even a slight kink matters."""
-        model = self._model
-        for force, limited, bounds in [
-            (data.actuator_force, model.actuator_forcelimited, model.actuator_forcerange),
-            (data.qfrc_actuator[model.jnt_dofadr], model.jnt_actfrclimited, model.jnt_actfrcrange),
-        ]:
-            gaps = np.abs(bounds - force[:, None]).min(1)
-            if (limited.astype(bool) & (gaps < 0.01 * (bounds[:, 1] - bounds[:, 0]))).any():
-                return True
-        return bool(np.any(getattr(model, "tendon_actfrclimited", False)))
-
-    def _near_limits(self, state: np.ndarray) -> np.ndarray:
-        """The indices of the entries that are within a step of a limit."""
-        return (np.abs(state - self._bounds) <= self._margins).nonzero()[1]
+        if data.nefc and (kinks & is_position).any() and not has_clamped_force(model, data):
+            kinks &= ~is_position | (np.abs(up - down).max(1) > 0.02 * np.abs(up).max(1))
+        return kinks
