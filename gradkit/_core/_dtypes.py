@@ -12,7 +12,8 @@ from gradkit._core._types import Aval, DType, Value
 
 def is_inexact(value: Value | Aval) -> bool:
     """Whether a value, or the type of one, is floating-point or complex, and so has a gradient."""
-    return _is_inexact_dtype(getattr(value, "dtype", type(value)))
+    dtype: DType = getattr(value, "dtype", type(value))
+    return _is_inexact_dtype(dtype)
 
 
 @cache  # host calls ask at every step

@@ -121,6 +121,28 @@ def test_a_parameter_acts_as_in_a_recompiled_model_and_for_one_step():
     assert after(scenes[0]) == before != changed
 
 
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("gravity", lambda x: [x, 0, -9.0]),
+        ("ctrl", lambda x: (x,)),
+        ("xfrc_applied", lambda x: [jnp.zeros(6), [x, 0.0, 0, 0, 2 * x, 0]]),
+    ],
+)
+def test_an_input_as_a_list_has_the_gradient_of_its_array(name, value):
+    scene = external.Scene(external.MujocoEngine(model_of(PENDULUM)))
+
+    def slope(convert):
+        def speed(x):
+            return scene.step(scene.reset(), {name: convert(value(x))})[0].value["qvel"][0]
+
+        return jax.grad(speed)(0.5)
+
+    want = slope(lambda x: jnp.stack(list(map(jnp.asarray, x))))
+    assert want != 0
+    np.testing.assert_allclose(slope(lambda x: x), want, rtol=1e-6)
+
+
 def test_the_observation_is_of_the_new_state():
     def observe(model, data):
         return {"tip": data.site("tip").xpos, "contacts": data.ncon}

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from gradkit import external
-from tests.external.engines import FAILURE
+from tests.external.differences import assert_matches_differences
+from tests.external.engines import FAILURE, float64
 
 mujoco = pytest.importorskip("mujoco")
 
@@ -96,6 +97,89 @@ def test_a_step_that_depends_on_what_mujoco_skips_is_noticed():
     finally:
         mujoco.set_mjcb_control(None)
     np.testing.assert_allclose(got, 5 * 0.004 / 0.05, rtol=1e-6)
+
+
+# Hangs clear of the ground, and has every kind of actuator that is affine in its control.
+ARM = """
+<mujoco>
+  <worldbody><geom type="plane" size="5 5 1"/>
+    <body pos="0 0 2"><joint name="ball" type="ball" damping=".1"/><geom size=".1" pos=".2 0 0"/>
+      <body pos=".5 0 0"><joint name="hinge" axis="0 1 0" range="-90 90"/>
+        <geom size=".05" pos=".1 0 0"/></body></body></worldbody>
+  <actuator>
+    <general joint="ball" gear="9 5 2" dyntype="filterexact" dynprm=".05"/>
+    <motor joint="hinge" ctrlrange="-1 1"/><damper joint="hinge" kv=".1" ctrlrange="0 1"/>
+    <position joint="hinge" kp="3" {limit}/>
+  </actuator>
+</mujoco>"""
+
+
+def arm(limit=""):
+    return mujoco.MjModel.from_xml_string(ARM.format(limit=limit))
+
+
+def spy(monkeypatch, name):
+    calls, function = [], getattr(mujoco, name)
+    monkeypatch.setattr(mujoco, name, lambda *args: calls.append(args) or function(*args))
+    return calls
+
+
+@pytest.mark.parametrize(("limit", "is_centred"), [("", True), ('forcerange="-9 9"', False)])
+def test_a_rollout_in_free_motion_matches_differences(limit, is_centred, monkeypatch):
+    scene, rng = external.Scene(external.MujocoEngine(arm(limit))), np.random.default_rng(0)
+    first = {"qpos": rng.uniform(0.2, 0.8, (2, 5)), "qvel": rng.normal(size=(2, 4))}
+    ctrls = rng.uniform(0.1, 0.9, (2, 4, 4))
+    with float64():
+        assert_matches_differences(scene, first, ctrls, step=1e-5, tolerance=1e-6)
+    steps, differences = spy(monkeypatch, "mj_step"), spy(monkeypatch, "mjd_transitionFD")
+    jax.grad(lambda u: scene.step(scene.reset(), u)[0].value["qvel"].sum())(ctrls[0, 0])
+    assert len(steps) == 4  # forward, again for the gradient, and two for its check
+    assert [args[3] for args in differences] == [is_centred, False]
+
+
+def test_looking_for_no_contact_leaves_the_next_step_alone():
+    engine = external.MujocoEngine(walker())
+    resting, ctrl = engine.init(), np.zeros(3)
+    want, flying = engine.step(resting, ctrl), engine.init()
+    flying["qpos"][2] = 1
+    engine.step_vjp(flying, ctrl, {**flying, "warmstart": None}, np.zeros(6))
+    jax.tree.map(np.testing.assert_array_equal, engine.step(resting, ctrl), want)
+    assert want[0]["qvel"][2] > engine.step(flying, ctrl)[0]["qvel"][2]
+
+
+def test_an_input_that_is_not_differentiated_costs_no_steps(monkeypatch):
+    scene, steps = external.Scene(external.MujocoEngine(arm())), spy(monkeypatch, "mj_step")
+
+    def speed(ctrl, masses):
+        inputs = {"body_mass": masses, "ctrl": ctrl, "xfrc_applied": jnp.ones((3, 6))}
+        return scene.step(scene.reset(), inputs)[0].value["qvel"].sum()
+
+    ctrl, masses = jnp.full(4, 0.5), jnp.arange(3.0)
+    alone = jax.grad(speed)(ctrl, masses)
+    assert len(steps) == 4
+    both = jax.grad(speed, (0, 1))(ctrl, masses)
+    np.testing.assert_array_equal(alone, both[0])
+    assert both[1][1:].all()
+
+
+@pytest.mark.parametrize("name", ["step", "step_vjp", "step_jvp", "init"])
+def test_a_subclass_keeps_its_own_methods(name):
+    def doubled(self, *args):
+        state, other = getattr(external.MujocoEngine, name)(self, *args)
+        return state | {"time": 2 * state["time"]}, other
+
+    method = {
+        "step_jvp": lambda self, state, inputs, t_state, t_inputs: (t_state, None),
+        "init": lambda self: external.MujocoEngine.init(self) | {"time": np.array(3.0)},
+    }.get(name, doubled)
+    scene = external.Scene(type("Own", (external.MujocoEngine,), {name: method})(arm()))
+
+    def time(delay):
+        return scene.step(scene.reset(time=scene.reset().value["time"] + delay))[0].value["time"]
+
+    derivative = jax.jacfwd if name == "step_jvp" else jax.grad
+    np.testing.assert_allclose(time(1.0), {"step": 2.004, "init": 4.002}.get(name, 1.002))
+    np.testing.assert_allclose(derivative(time)(1.0), 2 if name == "step_vjp" else 1)
 
 
 def rollouts(engine, forces):

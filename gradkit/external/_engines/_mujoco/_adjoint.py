@@ -177,14 +177,14 @@ class AdjointSimulator(Simulator):
         if (transitions := self._transitions.get(model)) is None:
             transitions = Transitions(model, self._data, spans, settings.eps, settings.threads)
             self._transitions[model] = transitions
-        vectors, d, d_ctrl = path.vectors, np.zeros(self._blank.size), 0.0
+        vectors, d = path.vectors, np.zeros(self._blank.size)
         d[states] = weights[: states.size]
         if not transitions.is_usable or np.count_nonzero(d[spans["warmstart"]]):
             return None
         if observes:
             d += transitions.from_sensors(vectors[-1], weights[states.size :])
             self._fill(d, model, vectors[-1], weights, partial(self._results, model, 0, True))
-        substep = partial(self._results, model, 1, False)
+        substep, d_ctrl = partial(self._results, model, 1, False), np.zeros(self._shapes["ctrl"])
         for i in reversed(range(settings.substeps)):
             d_ctrl, d_after = d_ctrl + d[spans["ctrl"]], d[states]
             d, direction = transitions.pull_back(vectors[i], vectors[i + 1], d, path.is_free[i])
@@ -210,7 +210,7 @@ class AdjointSimulator(Simulator):
             after = self._advanced(model, moved, self._settings.substeps, observes)
             after = after[self._state_indices]
             sides.append(np.concatenate([after, self._data.sensordata]) if observes else after)
-        gap = abs(central(*sides, eps) @ weights - gradient @ direction)
+        gap = abs(central(sides[0], sides[1], eps) @ weights - gradient @ direction)
         allowed = 1e-5 * np.abs(gradient * direction).max()
         return gap <= allowed or gap <= allowed + ROUNDING / eps * np.abs(weights) @ np.abs(
             sides[0]
@@ -245,7 +245,8 @@ def _differentiated(inputs: Mapping[str, PyTree], wanted: Flags) -> list[str]:
 def _shaped(slopes: np.ndarray, like: PyTree) -> PyTree:
     """A flat gradient in the form of its input."""
     if isinstance(like, (list, tuple)):
-        rows = list(map(_shaped, np.split(slopes, len(like)), like)) if like else []
-        return jax.tree.structure(like).unflatten(jax.tree.leaves(rows, lambda row: row is None))
+        rows = list(map(_shaped, np.split(slopes, len(like)), like))
+        leaves = jax.tree.leaves(rows, lambda row: row is None)
+        return jax.tree.unflatten(jax.tree.structure(like), leaves)
     like = np.asarray(like)
     return slopes.astype(like.dtype).reshape(like.shape) if is_inexact(like) else None

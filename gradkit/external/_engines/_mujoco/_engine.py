@@ -127,7 +127,8 @@ class MujocoEngine:
         try:
             if method == "step":
                 return simulator.step(*args)
-            return simulator.step_vjp(*args, wanted=wanted and wanted[1:])
+            state, inputs, d_state, d_obs = args
+            return simulator.step_vjp(state, inputs, d_state, d_obs, wanted and wanted[1:])
         finally:
             self._idle.append(simulator)
 
