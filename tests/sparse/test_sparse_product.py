@@ -89,13 +89,27 @@ def filled(rng, blocks, size):
     return corners + rng.integers(size, size=(len(corners), 2))
 
 
-@pytest.mark.parametrize("blocks", [1, 20], ids=["as dense", "in blocks"])
-def test_filled_matrices_against_dense_arithmetic(monkeypatch, blocks):
+@pytest.mark.parametrize(
+    ("blocks", "is_linked", "parts"),
+    [(1, False, 1), (20, False, 20), (20, True, None)],
+    ids=["as dense", "as a dense stack", "in blocks"],
+)
+def test_filled_matrices_against_dense_arithmetic(monkeypatch, blocks, is_linked, parts):
     monkeypatch.setattr(_spgemm, "_SHORT_LIST", 0)
     rng, shape = np.random.default_rng(0), (35 * blocks,) * 2
     first, second = filled(rng, blocks, 35), filled(rng, blocks, 35)
+    if is_linked:
+        first[:blocks] = 35 * np.c_[np.zeros(blocks, int), np.arange(blocks)]
+    else:  # the parts need not lie along the diagonal, nor be square
+        i, k, j = (rng.permutation(shape[0]) for _ in range(3))
+        second = second[second[:, 1] % 35 < 30]
+        first, second = (
+            np.c_[i[first[:, 0]], k[first[:, 1]]],
+            np.c_[k[second[:, 0]], j[second[:, 1]]],
+        )
     a, b = (sparse.SparseTensor(own, normal(rng, len(own)), shape) for own in (first, second))
-    assert isinstance(_spgemm._plan(a, b), _spgemm.FilledProduct)
+    stacks = _spgemm._plan(a, b).stacks
+    assert (stacks and stacks[1][0][0]) == parts
 
     def derived(convert, *args):
         def loss(a, b):

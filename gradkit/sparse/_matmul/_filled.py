@@ -2,13 +2,15 @@
 
 A list of the multiplications would not fit in memory, so the program works them out as it goes, in
 blocks. It pairs each entry (i, k) of A with a few entries (k, j) of B at a time, and finds (i, j)
-among the result's entries by bisection. Matrices that are full enough are multiplied as dense ones,
-unless they hold an infinity or a NaN, which the zeros that are not stored would spread.
+among the result's entries by bisection. Matrices that are full enough, or that fall into parts that
+are, such as a batch of graphs, are multiplied as dense ones. That is unless they hold an infinity
+or a NaN, which the zeros that are not stored would spread.
 
 The sum of A[i, k] B[k, j] C[i, j] is trilinear in the three arrays of values, so one primitive
 gives the product and its derivatives.
 """
 
+import math
 from functools import cached_property, partial
 from typing import Any
 
@@ -73,28 +75,66 @@ class FilledProduct:
         return _filled_p.bind(*alike_on_mesh(a[None], b[None]), missing=missing, product=self)[0]
 
     @cached_property
+    def stacks(self) -> tuple[list[np.ndarray], list[tuple[int, int, int]]] | None:
+        """Indices (n, 3) and shapes of the three as stacks of dense matrices, if those are small.
+
+        A stack has one matrix for each connected part of the product, or else one for the whole.
+        """
+        from scipy.sparse import coo_array, csgraph
+
+        (m, k), (_, n), _ = self.shapes
+        edges = np.concatenate([self.indices[LEFT] + [0, m], self.indices[RIGHT] + [m, m + k]])
+        graph = coo_array((np.ones(len(edges), bool), edges.T), (m + k + n,) * 2)
+        labels = np.split(csgraph.connected_components(graph, directed=False)[1], [m, m + k])
+        indices, shapes = min(
+            (_stacked(self.indices, each) for each in ([0 * x for x in labels], labels)),
+            key=lambda stacks: sum(map(math.prod, stacks[1])),
+        )
+        allowed = _DENSE_ELEMENTS_PER_ENTRY * sum(map(len, indices))
+        return (indices, shapes) if sum(map(math.prod, shapes)) <= allowed else None
+
+    @cached_property
     def compiled(self) -> Any:
         """The primitive under `jit`. The product holds these programs, so they go with it."""
         return jax.jit(partial(_filled_p.bind, product=self), static_argnames="missing")
 
 
+def _stacked(
+    indices: list[np.ndarray], labels: list[np.ndarray]
+) -> tuple[list[np.ndarray], list[tuple[int, int, int]]]:
+    """As `FilledProduct.stacks`, given the part of each row, inner index and column."""
+    ranks = []
+    for label in labels:
+        order, rank = np.argsort(label, kind="stable"), np.empty_like(label)
+        rank[order] = np.arange(len(label)) - np.searchsorted(label[order], label[order])
+        ranks.append(rank)
+    count, sizes = int(max(x.max() for x in labels)) + 1, [int(x.max()) + 1 for x in ranks]
+    axes = [(0, 1), (1, 2), (0, 2)]
+    stacked = [
+        np.stack([labels[a][pairs[:, 0]], ranks[a][pairs[:, 0]], ranks[b][pairs[:, 1]]], 1)
+        for pairs, (a, b) in zip(indices, axes, strict=True)
+    ]
+    return stacked, [(count, sizes[a], sizes[b]) for a, b in axes]
+
+
 def _lower(_: Lowering, a: Array, b: Array, *, missing: int, product: FilledProduct) -> Array:
     in_blocks = partial(over_batch, partial(_in_blocks, product, missing))
-    elements = sum(m * n for m, n in product.shapes)
-    if elements > _DENSE_ELEMENTS_PER_ENTRY * sum(map(len, product.indices)):
+    if product.stacks is None:
         return in_blocks(a, b)
-    as_dense = partial(over_batch, partial(_as_dense, product, missing))
+    as_dense = partial(over_batch, partial(_as_dense, *product.stacks, missing))
     return lax.cond(jnp.isfinite(a).all() & jnp.isfinite(b).all(), as_dense, in_blocks, a, b)
 
 
-def _as_dense(product: FilledProduct, missing: int, *given: Array) -> Array:
+def _as_dense(
+    indices: list[np.ndarray], shapes: list[tuple[int, int, int]], missing: int, *given: Array
+) -> Array:
     roles = [role for role in range(3) if role != missing]
     a, b = (
-        segment_sum(values, product.indices[role], product.shapes[role])
+        segment_sum(values, indices[role], shapes[role])
         for values, role in zip(given, roles, strict=True)
     )
-    factors = {LEFT: (b, a.T), RIGHT: (a.T, b), RESULT: (a, b)}[missing]
-    return take_or_zero(jnp.dot(*factors, precision="highest"), product.indices[missing])
+    factors = {LEFT: (b, a.mT), RIGHT: (a.mT, b), RESULT: (a, b)}[missing]
+    return take_or_zero(jnp.matmul(*factors, precision="highest"), indices[missing])
 
 
 def _in_blocks(product: FilledProduct, missing: int, *given: Array) -> Array:
