@@ -1,5 +1,8 @@
 """MuJoCo, against finite differences, its own Jacobians and its own rollouts."""
 
+from collections import OrderedDict, defaultdict
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -141,6 +144,17 @@ def test_an_input_as_a_list_has_the_gradient_of_its_array(name, value):
     want = slope(lambda x: jnp.stack(list(map(jnp.asarray, x))))
     assert want != 0
     np.testing.assert_allclose(slope(lambda x: x), want, rtol=1e-6)
+
+
+@pytest.mark.parametrize("kind", [OrderedDict, partial(defaultdict, list)])
+def test_inputs_in_any_kind_of_dict(kind):
+    scene = external.Scene(external.MujocoEngine(model_of(PENDULUM)))
+
+    def speed(ctrl, kind):
+        inputs = kind({"qfrc_applied": jnp.ones(1), "ctrl": ctrl})
+        return scene.step(scene.reset(), inputs)[0].value["qvel"][0]
+
+    assert jax.grad(speed)(0.5, kind) == jax.grad(speed)(0.5, dict) != 0
 
 
 def test_the_observation_is_of_the_new_state():

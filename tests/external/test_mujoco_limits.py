@@ -22,9 +22,9 @@ def slider(actuator="", joint='axis="1 0 0"', mass=MASS, options=""):
     return model_of(body, f"<actuator>{actuator}</actuator>", options)
 
 
-def gradients(model, inputs, weights, **state):
+def gradients(model, inputs, weights, substeps=1, **state):
     """Of the next state, weighted, by the state and the inputs together."""
-    engine = external.MujocoEngine(model)
+    engine = external.MujocoEngine(model, substeps=substeps)
     start = engine.init() | {name: np.array(x, float, ndmin=1) for name, x in state.items()}
     d_after = {name: np.zeros_like(x) + weights.get(name, 0) for name, x in start.items()}
     inputs = {name: np.asarray(x) for name, x in inputs.items()}
@@ -74,6 +74,53 @@ def test_a_contact_that_is_about_to_begin_is_no_jump():
     ball = '<body pos="0 0 .125"><joint type="slide"/><geom size=".125"/></body>'
     got = gradients(model_of('<geom type="plane" size="1 1 1"/>' + ball), {}, {"qvel": 1})
     assert np.abs(got["qpos"]) < 100  # across the jump in the force, it is about 5e4
+
+
+def test_a_force_limit_that_barely_moves_a_position():
+    model = slider('<motor joint="j" forcerange="-1 1"/>', mass=2500)
+    got = gradients(model, {"ctrl": [1.0]}, {"qpos": 1}, qpos=5)
+    np.testing.assert_allclose(got["ctrl"], DT**2 / 2500, rtol=0.05)  # rounding allows no better
+
+
+def test_a_control_beyond_a_range_that_is_not_enforced():
+    model = slider('<motor joint="j" ctrlrange="-1 1"/>', mass=1e4)
+    model.opt.disableflags |= mujoco.mjtDisableBit.mjDSBL_CLAMPCTRL
+    got = gradients(model, {"ctrl": [2.0]}, {"qvel": 1})
+    np.testing.assert_allclose(got["ctrl"], DT / 1e4, rtol=1e-5)
+
+
+def test_a_limit_that_begins_after_the_first_substep():
+    model = slider('<motor joint="j"/>', 'axis="1 0 0" range="-1 .5" margin=".2"', mass=500)
+    engine, ctrl = external.MujocoEngine(model, substeps=2), np.ones(1)
+    speeds = [engine.step(engine.init() | {"qpos": q}, ctrl)[0]["qvel"] for q in (0.3, 0.3 - 1e-9)]
+    got = gradients(model, {"ctrl": ctrl}, {"qvel": 1}, substeps=2, qpos=0.3)
+    np.testing.assert_allclose(got["qpos"], (speeds[0] - speeds[1]) / 1e-9, rtol=1e-3)
+
+
+FLOOR_AND_BOX = """<geom type="plane" size="1 1 1"/>
+<body pos="0 0 {height}"><freejoint/><geom type="box" size=".1 .15 .125"/>
+  <site name="s" pos="0 .05 .05"/></body>"""
+
+
+def test_jumps_on_both_sides_are_no_slope():
+    model = model_of(FLOOR_AND_BOX.format(height=0.125))  # any tilt puts two corners on the floor
+    got = gradients(model, {}, {"qvel": np.arange(6.0)})
+    assert np.abs(got["qpos"]).max() < 1000  # a jump over the step is about 1e5
+
+
+@pytest.mark.parametrize(
+    ("options", "tolerance"),
+    [('solver="CG" iterations="3"', 1e-4), ('noslip_iterations="20"', 2e-5)],
+)
+def test_a_solver_that_stops_early(options, tolerance):
+    motor = '<actuator><motor site="s" gear="1 0 0 0 0 0"/></actuator>'
+    model = model_of(FLOOR_AND_BOX.format(height=0.1249), motor, options)
+    engine, ctrl = external.MujocoEngine(model), np.array([10.0])
+    state = external.MujocoEngine(model, substeps=300).step(engine.init(), ctrl)[0]
+    got = gradients(model, {"ctrl": ctrl}, {"qvel": np.eye(6)[0]}, **state)["ctrl"]
+    model.opt.tolerance, model.opt.iterations = 1e-20, 1000
+    above, below = (external.MujocoEngine(model).step(state, ctrl + h)[0] for h in (1e-3, -1e-3))
+    np.testing.assert_allclose(got, (above["qvel"][0] - below["qvel"][0]) / 2e-3, rtol=tolerance)
 
 
 @pytest.mark.parametrize("speed", [3.0, -3.0])

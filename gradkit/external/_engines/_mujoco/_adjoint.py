@@ -4,9 +4,9 @@ Those are MuJoCo's own where they pass a check, and otherwise those of `jacobian
 While a gradient is being put together, NaN marks the entries that are still missing.
 """
 
+import copy
 from collections.abc import Callable, Mapping
 from functools import partial
-from itertools import repeat
 from typing import NamedTuple
 
 import jax
@@ -74,7 +74,10 @@ class AdjointSimulator(Simulator):
         observes = any(map(np.count_nonzero, d_seen))
         weights = np.concatenate([d_state, *d_seen], axis=None) if observes else d_state
         given = named(inputs)
-        names = _differentiated(given, wanted)
+        names = [name for name, x in given.items() if any(map(is_inexact, jax.tree.leaves(x)))]
+        if wanted and not all(wanted):
+            flags = named(jax.tree.unflatten(jax.tree.structure(inputs), wanted))
+            names = [name for name in names if any(jax.tree.leaves(flags[name]))]
         # Without a cotangent the gradient is zero even at NaN, so that a loss can mask an example.
         found, has_cotangent = None, np.count_nonzero(weights)
         if has_cotangent and is_finite(start, weights, *fields.values()):
@@ -83,10 +86,12 @@ class AdjointSimulator(Simulator):
             fill = np.nan if has_cotangent else 0.0
             found = np.full_like(start, fill), {n: np.full(x.size, fill) for n, x in fields.items()}
         gradient, by_field = found
-        grads = dict.fromkeys(given)
-        for name in names:
-            slopes = by_field[name] if name in fields else gradient[self._spans[name]]
-            grads[name] = _shaped(slopes, given[name])
+        grads = copy.copy(given) if isinstance(given, dict) else {}  # keeps the type of the dict
+        for name, x in given.items():
+            grads[name] = None
+            if name in names:
+                slopes = by_field[name] if name in fields else gradient[self._spans[name]]
+                grads[name] = _shaped(slopes, x)
         return gradient[self._state_indices], grads if given is inputs else grads.get("ctrl")
 
     def _gradients(
@@ -120,10 +125,13 @@ class AdjointSimulator(Simulator):
             self._set(model, {name: fields[name]})
             return found[:, -weights.size :] @ weights
 
-        with TightTolerance(model):
+        with TightTolerance(model, converges=not path.runs_out):
             gradient = None
             if not path.runs_out and not (observes and self._settings.observe):
                 gradient = self._quick_gradient(model, path, weights, observes)
+                if gradient is None and any(path.is_free):  # a constraint may be about to begin
+                    wary = path._replace(is_free=[False] * len(path.is_free))
+                    gradient = self._quick_gradient(model, wary, weights, observes)
             missing = [name for name in names if name not in fields and name != "ctrl"]
             if gradient is None:
                 gradient = np.zeros_like(start)
@@ -230,16 +238,6 @@ class AdjointSimulator(Simulator):
         super()._set(model, fields)
         if model in self._transitions and any(name.endswith("range") for name in fields):
             self._transitions[model].read_limits()
-
-
-def _differentiated(inputs: Mapping[str, PyTree], wanted: Flags) -> list[str]:
-    """The names of the inputs that need a gradient. Each may be an array or a list of numbers."""
-    flags = iter(wanted or repeat(True))
-    counts = {
-        name: sum([next(flags) and is_inexact(leaf) for leaf in jax.tree.leaves(x)])
-        for name, x in inputs.items()
-    }
-    return [name for name, count in counts.items() if count]
 
 
 def _shaped(slopes: np.ndarray, like: PyTree) -> PyTree:

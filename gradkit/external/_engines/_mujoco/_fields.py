@@ -83,19 +83,26 @@ def _check_still_simple(model: MjModel, original: MjModel, name: str) -> None:
 
 
 class TightTolerance:
-    """Tightens the solvers' tolerances, or from a warm start they would ignore a small change."""
+    """Tightens the solver's tolerance, or from a warm start it would ignore a small change.
 
-    def __init__(self, model: MjModel) -> None:
-        self._opt = opt = model.opt
-        self._kept = opt.tolerance, opt.noslip_tolerance
+    The noslip solver has no warm start, and stops far from convergence, so it is left as it is.
+
+    Args:
+        converges: Whether the step itself converges. Its differences then get the iterations to do
+            so too, since they must not depend on the warm start.
+    """
+
+    def __init__(self, model: MjModel, converges: bool) -> None:
+        self._opt, self._converges = model.opt, converges
+        self._kept = self._opt.tolerance, self._opt.iterations
 
     def __enter__(self) -> None:
         # Zero would have Newton's method spend all its iterations on rounding errors.
         self._opt.tolerance = min(self._kept[0], 1e-20)
-        self._opt.noslip_tolerance = min(self._kept[1], 1e-20)
+        self._opt.iterations = max(self._kept[1], 100 * self._converges)
 
     def __exit__(self, *_: object) -> None:
-        self._opt.tolerance, self._opt.noslip_tolerance = self._kept
+        self._opt.tolerance, self._opt.iterations = self._kept
 
 
 def parameter_steps(model: MjModel, name: str, x: np.ndarray, eps: float) -> np.ndarray:

@@ -98,4 +98,9 @@ def _across_kink(near: np.ndarray, far: np.ndarray, apart: np.ndarray, clamped: 
     if smooth.all():
         constant = ((near == 0) & apart)[:, :clamped].sum(1)
         smooth = constant == constant.min()
-    return extrapolated(far, near, 2, 1)[smooth].mean(0) if smooth.any() else near.mean(0)
+    if smooth.any():
+        return extrapolated(far, near, 2, 1)[smooth].mean(0)
+    # Across a jump a quotient is the jump over the step. The second step has the slope beyond it.
+    beyond = 2 * far - near
+    jumps = np.abs(near[:, apart]).max(1) > 2 * np.abs(beyond[:, apart]).max(1)
+    return np.where(jumps[:, None], beyond, near).mean(0)

@@ -19,7 +19,7 @@ from gradkit.external._check import random_like
 from gradkit.external._engines._mujoco._actuators import has_affine_actuators, has_clamped_force
 from gradkit.external._engines._mujoco._fields import limits
 from gradkit.external._engines._mujoco._inertia import MjData, MjModel
-from gradkit.external._engines._mujoco._jacobian import ROUNDING, sides_disagree
+from gradkit.external._engines._mujoco._jacobian import sides_disagree
 from gradkit.external._engines._mujoco._threads import Threads
 
 # `q[_COLUMNS] * _SIGNS` is the matrix (4, 3) that multiplies a quaternion q by a pure one.
@@ -69,7 +69,10 @@ class Transitions:
         fixed_gains = (model.actuator_gaintype == int(mj.mjtGain.mjGAIN_FIXED)).all()
         is_implicit = integrator in (kinds.mjINT_IMPLICIT, kinds.mjINT_IMPLICITFAST)
         is_supported = integrator == kinds.mjINT_EULER or (is_implicit and fixed_gains)
-        self.is_usable = bool(model.nv and is_supported)
+        # MuJoCo's differences leave out a control beyond its range, even if nothing clamps it.
+        is_clamped = not model.opt.disableflags & int(bits.mjDSBL_CLAMPCTRL)
+        keeps_ranges = is_clamped or not model.actuator_ctrllimited.any()
+        self.is_usable = bool(model.nv and is_supported and keeps_ranges)
         self._is_affine = has_affine_actuators(model)
 
     def pull_back(
@@ -178,10 +181,8 @@ class Transitions:
         if not (suspects := (gaps > 1e-4 * np.abs(change)).nonzero()[0]).size:
             return found
         middle = data.sensordata if after is None else after
-        rounding = ROUNDING / self._eps * np.abs(weights) @ np.abs(middle)
-        if (suspects := suspects[gaps[suspects] > rounding]).size:
-            up, down = np.concatenate([by_state, by_ctrl], 2)[..., suspects].swapaxes(1, 2)
-            found[suspects[self._have_kinks(suspects, up, down, middle)]] = np.nan
+        up, down = np.concatenate([by_state, by_ctrl], 2)[..., suspects].swapaxes(1, 2)
+        found[suspects[self._have_kinks(suspects, up, down, middle)]] = np.nan
         return found
 
     def _has_warned(self) -> bool:
