@@ -1,5 +1,6 @@
 """Settings for the tests and for the examples in docstrings."""
 
+import gc
 import os
 from contextlib import nullcontext
 from pathlib import Path
@@ -38,10 +39,18 @@ def pytest_ignore_collect(collection_path, config):
 
 
 def pytest_configure(config):
-    # XLA's older code generator compiles in half the time.
-    if jax.__version_info__ < (0, 11) and not config.option.default_xla:
-        flags = os.environ.get("XLA_FLAGS", "")
-        os.environ["XLA_FLAGS"] = f"--xla_cpu_use_fusion_emitters=false {flags}"
+    if not config.option.default_xla:
+        # Splitting a program for several compiler threads takes more work, and no core is free.
+        flags = ["--xla_cpu_parallel_codegen_split_count=1", os.environ.get("XLA_FLAGS", "")]
+        if jax.__version_info__ < (0, 11):  # XLA's older code generator compiles in half the time
+            flags.insert(0, "--xla_cpu_use_fusion_emitters=false")
+        os.environ["XLA_FLAGS"] = " ".join(flags)
+
+
+def pytest_collection_finish():
+    """Spares Python's garbage collector from going over JAX's modules and caches so often."""
+    gc.freeze()
+    gc.set_threshold(20_000, 10, 10)
 
 
 @pytest.fixture(autouse=True)
