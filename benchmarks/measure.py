@@ -49,6 +49,18 @@ def median_race(contenders, runs):
     return statistics.median(r[first] for r in results), ratios
 
 
+def paired_race(contenders, rounds):
+    """As `median_race`, from single calls in turn, which a change of speed affects alike."""
+    times = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, run in contenders.items():
+            started = time.perf_counter()
+            run()
+            times[name].append(1e3 * (time.perf_counter() - started))
+    first = np.array(next(iter(times.values())))
+    return np.median(first), {name: np.median(each / first) for name, each in times.items()}
+
+
 def header(*names):
     print()
     row(*names)

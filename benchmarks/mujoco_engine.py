@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import mujoco
 import numpy as np
-from measure import Compiled, check_equal, describe_machine, header, median_race, row
+from measure import Compiled, check_equal, describe_machine, header, paired_race, row
 
 from gradkit import external
 
@@ -75,6 +75,6 @@ if __name__ == "__main__":
             }
             for run in contenders.values():
                 check_equal(run(), contenders["peer"](), 1e-5)
-            ms, ratios = median_race(contenders, 5)
+            ms, ratios = paired_race(contenders, 50)
             size = " x ".join(map(str, (1, *shape)[-2:]))
             row(name, size, f"{ms:.1f}", f"{ratios['default']:.2f}x", f"{ratios['one']:.2f}x")

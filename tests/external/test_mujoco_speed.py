@@ -124,7 +124,10 @@ def spy(monkeypatch, name):
     return calls
 
 
-@pytest.mark.parametrize(("limit", "is_centred"), [("", True), ('forcerange="-9 9"', False)])
+@pytest.mark.parametrize(
+    ("limit", "is_centred"),
+    [("", True), ('forcerange="-9 9"', True), ('forcerange="-.001 .001"', False)],
+)
 def test_a_rollout_in_free_motion_matches_differences(limit, is_centred, monkeypatch):
     scene, rng = external.Scene(external.MujocoEngine(arm(limit))), np.random.default_rng(0)
     first = {"qpos": rng.uniform(0.2, 0.8, (2, 5)), "qvel": rng.normal(size=(2, 4))}

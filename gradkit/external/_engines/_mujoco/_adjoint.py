@@ -28,7 +28,7 @@ from gradkit.external._engines._mujoco._simulator import (
     is_finite,
     named,
 )
-from gradkit.external._engines._mujoco._transitions import Transitions
+from gradkit.external._engines._mujoco._transitions import Kind, Transitions
 from gradkit.external._layout import inexact_leaves
 
 # From a state vector to the flat results whose differences are taken.
@@ -40,12 +40,12 @@ class _Path(NamedTuple):
 
     Attributes:
         vectors: The state vector before each substep, and after the last.
-        is_free: For each substep, whether it has no contact and no active constraint.
+        kinds: The kind of each substep.
         runs_out: Whether the solver ever ran out of iterations.
     """
 
     vectors: list[np.ndarray]
-    is_free: list[bool]
+    kinds: list[Kind]
     runs_out: bool
 
 
@@ -107,6 +107,9 @@ class AdjointSimulator(Simulator):
 
         Of the inputs, only those in `names` are sure to have their gradient.
         """
+        if model not in self._transitions:
+            eps, threads = self._settings.eps, self._settings.threads
+            self._transitions[model] = Transitions(model, self._data, self._spans, eps, threads)
         path = self._path(model, start)
         if not self._is_valid():
             return None
@@ -129,8 +132,9 @@ class AdjointSimulator(Simulator):
             gradient = None
             if not path.runs_out and not (observes and self._settings.observe):
                 gradient = self._quick_gradient(model, path, weights, observes)
-                if gradient is None and any(path.is_free):  # a constraint may be about to begin
-                    wary = path._replace(is_free=[False] * len(path.is_free))
+                if gradient is None and set(path.kinds) != {"constrained"}:
+                    # A constraint may be about to begin.
+                    wary = path._replace(kinds=["constrained"] * len(path.kinds))
                     gradient = self._quick_gradient(model, wary, weights, observes)
             missing = [name for name in names if name not in fields and name != "ctrl"]
             if gradient is None:
@@ -182,9 +186,7 @@ class AdjointSimulator(Simulator):
         It is zero for the warm start, and for the inputs other than `ctrl`.
         """
         settings, states, spans = self._settings, self._state_indices, self._spans
-        if (transitions := self._transitions.get(model)) is None:
-            transitions = Transitions(model, self._data, spans, settings.eps, settings.threads)
-            self._transitions[model] = transitions
+        transitions = self._transitions[model]
         vectors, d = path.vectors, np.zeros(self._blank.size)
         d[states] = weights[: states.size]
         if not transitions.is_usable or np.count_nonzero(d[spans["warmstart"]]):
@@ -195,7 +197,7 @@ class AdjointSimulator(Simulator):
         substep, d_ctrl = partial(self._results, model, 1, False), np.zeros(self._shapes["ctrl"])
         for i in reversed(range(settings.substeps)):
             d_ctrl, d_after = d_ctrl + d[spans["ctrl"]], d[states]
-            d, direction = transitions.pull_back(vectors[i], vectors[i + 1], d, path.is_free[i])
+            d, direction = transitions.pull_back(vectors[i], vectors[i + 1], d, path.kinds[i])
             self._fill(d, model, vectors[i], d_after, substep)
         d[spans["ctrl"]] += d_ctrl
         return d if self._holds(model, vectors[0], d, direction, weights, observes) else None
@@ -225,14 +227,14 @@ class AdjointSimulator(Simulator):
         )
 
     def _path(self, model: MjModel, start: np.ndarray) -> _Path:
-        vectors, is_free, runs_out, data = [start], [], False, self._data
+        vectors, kinds, runs_out, data = [start], [], False, self._data
         self._mj.mj_setState(model, data, start, self._whole)
         for _ in range(self._settings.substeps):
             self._mj.mj_step(model, data)
             vectors.append(self._vector(model))
-            is_free.append(not (data.nefc or data.ncon))
+            kinds.append(self._transitions[model].kind_of_step())
             runs_out |= bool(data.nefc and data.solver_niter.max() >= model.opt.iterations)
-        return _Path(vectors, is_free, runs_out)
+        return _Path(vectors, kinds, runs_out)
 
     def _set(self, model: MjModel, fields: Mapping[str, np.ndarray]) -> None:
         super()._set(model, fields)

@@ -11,12 +11,13 @@ entries, and only the rest get a closer look.
 """
 
 from collections.abc import Mapping
+from typing import Literal
 
 import numpy as np
 
 from gradkit.external._calls import import_extra
 from gradkit.external._check import random_like
-from gradkit.external._engines._mujoco._actuators import has_affine_actuators, has_clamped_force
+from gradkit.external._engines._mujoco._actuators import ForceLimits, has_affine_actuators
 from gradkit.external._engines._mujoco._fields import limits
 from gradkit.external._engines._mujoco._inertia import MjData, MjModel
 from gradkit.external._engines._mujoco._jacobian import sides_disagree
@@ -27,6 +28,10 @@ _COLUMNS = np.array([[1, 2, 3], [0, 3, 2], [3, 0, 1], [2, 1, 0]])
 _SIGNS = np.array([[-1, -1, -1], [1, -1, 1], [1, 1, -1], [-1, 1, 1]])
 # MuJoCo's step is absolute, and is lost to rounding beside a number larger than this.
 _LARGEST = 100.0
+
+# A free step has no contact and no active constraint. A smooth one is free, has no kink from its
+# actuators, and is affine in the controls.
+Kind = Literal["constrained", "free", "smooth"]
 
 
 class Transitions:
@@ -75,15 +80,22 @@ class Transitions:
         self.is_usable = bool(model.nv and is_supported and keeps_ranges)
         self._is_affine = has_affine_actuators(model)
 
+    def kind_of_step(self) -> Kind:
+        """The kind of the step that was last taken on the data."""
+        data = self._datas[0]
+        if data.nefc or data.ncon:
+            return "constrained"
+        return "smooth" if self._is_affine and not self._force_limits.may_clamp(data) else "free"
+
     def pull_back(
-        self, state: np.ndarray, after: np.ndarray, weights: np.ndarray, is_free: bool
+        self, state: np.ndarray, after: np.ndarray, weights: np.ndarray, kind: Kind
     ) -> tuple[np.ndarray, np.ndarray]:
         """The gradient of a state vector, which is NaN for the entries that need other differences.
 
         Args:
             after: The state vector after one `mj_step`, whose cotangent is `weights`.
-            is_free: Whether that step has no contact and no active constraint. The differences
-                then look for none: one that began within them would be a jump, and no slope.
+            kind: That of the step. Unless it is constrained, the differences look for no
+                constraint: one that began within them would be a jump, and no slope.
 
         Returns:
             The gradient, and an arbitrary direction in which to check it, across no limit or kink.
@@ -93,8 +105,8 @@ class Transitions:
             basis = after[self._quaternions][:, _COLUMNS] * _SIGNS / 2
             turned[self._rotations] = (weights[self._quaternions][:, None] @ basis)[:, 0]
         try:
-            self._opt.disableflags = flags | self._constraint_flags * is_free
-            if is_free and self._is_affine:
+            self._opt.disableflags = flags | self._constraint_flags * (kind != "constrained")
+            if kind == "smooth":
                 found = self._through_smooth_step(state, turned)
             else:
                 found = self._from_both_sides(state, after[self._state_entries], turned)
@@ -112,10 +124,11 @@ class Transitions:
         return self._in_state_vector(state, self._from_both_sides(state, None, weights))[0]
 
     def read_limits(self) -> None:
-        """Notes the ranges of the positions, activations and controls, which inputs may change."""
+        """Notes the ranges of the state, the controls and the forces, which inputs may change."""
         for name in ("qpos", "act", "ctrl"):
             span = self._spans[name]
             self._bounds[:, span] = limits(self._model, name, self._direction[span])[:2]
+        self._force_limits = ForceLimits(self._model)
         sizes = np.maximum(np.nan_to_num(np.abs(self._bounds), posinf=0), 1)
         self._margins = (2 * self._eps + 1e-7) * sizes  # a step, and the rounding to float32
         inner = (self._bounds + [[2], [-2]] * self._margins)[:, self._entries]
@@ -199,6 +212,6 @@ class Transitions:
         model, data = self._model, self._datas[0]
         is_position = columns < model.nv
         # A contact's force is so curved in the positions that the sides always differ a little.
-        if data.nefc and (kinks & is_position).any() and not has_clamped_force(model, data):
+        if data.nefc and (kinks & is_position).any() and not self._force_limits.may_clamp(data):
             kinks &= ~is_position | (np.abs(up - down).max(1) > 0.02 * np.abs(up).max(1))
         return kinks
