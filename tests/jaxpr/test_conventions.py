@@ -230,6 +230,8 @@ IN_SOME_VERSIONS |= {"polynomial", "stack", "tile", "unstack"}
 def test_every_name_in_kinds_is_that_of_a_primitive():
     import jax.experimental.buffer_callback  # noqa: F401
 
+    gc.unfreeze()  # conftest.py froze what was imported, which hides it from get_objects
     real = {x.name for x in gc.get_objects() if issubclass(type(x), Primitive)}
+    gc.freeze()
     tables = [kind for kind in vars(kinds).values() if isinstance(kind, kinds.Kind)]
     assert {name for kind in tables for name in kind.names} - real <= IN_SOME_VERSIONS
