@@ -219,6 +219,50 @@ def test_code_that_converts_its_keywords_itself():
         external.from_torch(Masked().forward)(X[0], mask=np.ones(3, bool))
 
 
+W = np.array([[3.0, 1.0], [0.0, 2.0]])
+FOR_ARRAYS = {
+    "std": (lambda w: float(w.std()), W),
+    "var of a result": (lambda w: float((2 * w[0]).var()), W),
+    "transpose": (lambda w: float(w.transpose(0, 1)[0, 1]), W),
+    "repeat": (lambda w: float(w[0].repeat(2)[1]), W),
+    "max": (lambda w: float(w.max(0)[1].sum()), W),
+    "nonzero": (lambda w: len(w.nonzero()), W),
+    "sort": (lambda w: float((w.sort(), w[0, 0])[1]), W),
+    "set": (lambda w: len(set(w)), np.array([1, 1, 2])),
+    "timestamps": (lambda w: float(w[2] - w[0]), 1.7e9 + np.arange(3.0)),
+}
+
+
+@pytest.mark.parametrize("name", FOR_ARRAYS)
+def test_code_that_runs_with_a_numpy_keyword_computes_what_it_does_when_called_directly(name):
+    factor, w = FOR_ARRAYS[name]
+    want, before = factor(w.copy()), w.copy()
+    assert factor(torch.tensor(w, dtype=torch.float32)) != pytest.approx(want)
+    f = partial(external.from_torch(lambda x, *, w: factor(w) * x.sin()), w=w)
+    out, tangent = jax.jvp(f, (X,), (V,))
+    assert_close((out, tangent), (want * jnp.sin(X), want * jnp.cos(X) * V))
+    assert_close(jax.jit(jax.grad(lambda x: f(x).sum()))(X), want * jnp.cos(X))
+    np.testing.assert_array_equal(w, before)
+
+
+def test_code_for_tensors_gets_tensors_whatever_methods_it_calls():
+    class Masked(torch.nn.Module):
+        def forward(self, x, *, mask):
+            mask = mask.transpose(0, 1)
+            mask[0, 0] = True
+            return x.masked_fill(mask, 0) ** 2
+
+    f, mask = external.from_torch(Masked()), MASK.copy()
+    got = jax.jit(jax.grad(lambda x: f({}, x, mask=mask).sum()))(X)
+    assert_close(got, (2 * X * ~MASK.T).at[0, 0].set(0))
+    np.testing.assert_array_equal(mask, MASK)
+
+    kinds = set()
+    g = external.from_torch(lambda x, *, w: kinds.add(type(w)) or (x * w).transpose(0, 1).std())
+    jax.grad(partial(g, w=RNG.normal(size=(4, 4))))(X)
+    assert kinds == {torch.Tensor}
+
+
 def test_a_batched_function_and_a_linear_one():
     sizes = []
     f = external.from_torch(lambda x: sizes.append(len(x)) or x.softmax(1), batched=True)

@@ -17,7 +17,7 @@ from gradkit._core import PyTree, is_inexact, merge, select, tree_like
 from gradkit.external._host_function import Attributes
 from gradkit.external._torch._chains import Link, differentiable_kernels, evaluate_chain
 from gradkit.external._torch._graph import custom_nodes, gradients, leaves, nodes
-from gradkit.external._torch._keywords import Concrete, opened, spread
+from gradkit.external._torch._keywords import Concrete, spread
 from gradkit.external._torch._module import (
     Replacements,
     given_parameters,
@@ -25,6 +25,7 @@ from gradkit.external._torch._module import (
     substituted,
 )
 from gradkit.external._torch._noise import NoiseCheck
+from gradkit.external._torch._numpy_code import run_with_arrays
 from gradkit.external._torch._second_derivative import misses_terms
 from gradkit.external._torch._tensors import (
     Tensor,
@@ -101,25 +102,19 @@ class TorchCode:
     def _run(self, point: Point, tensors: list[Tensor]) -> Iterator[tuple[PyTree, Replacements]]:
         """Yields the result and the given parameters, which a module holds until the block ends.
 
-        Concrete array keywords are tensors, unless the code needs arrays, as `from_numpy` does.
+        Concrete array keywords are tensors, unless the code needs arrays, as `from_numpy` does, or
+        runs with NumPy's and could compute something else with them.
         """
-        attempt, attributes = partial(self._attempt, point.inputs, tensors), point.attributes
+        attributes = point.attributes
         with ExitStack() as stack:
-            try:
-                found = stack.enter_context(attempt(opened(attributes, self._placed)))
-            except Exception as first:
-                has_arrays = any(isinstance(x, Concrete) for x in attributes.values())
-                if not has_arrays or isinstance(first, NotImplementedError):  # see `derivative`
-                    raise
-                try:
-                    found = stack.enter_context(attempt(opened(attributes)))
-                except Exception as second:
-                    if isinstance(second, NotImplementedError) or repr(second) == repr(first):
-                        raise
-                    raise RuntimeError(
-                        f"With tensors for the array keywords: {first!r}. "
-                        f"With the arrays as they were given: {second!r}."
-                    ) from second
+
+            def attempt(keywords: Attributes) -> tuple[PyTree, Replacements]:
+                return stack.enter_context(self._attempt(point.inputs, tensors, keywords))
+
+            if not any(isinstance(x, Concrete) for x in attributes.values()):
+                found = attempt(attributes)
+            else:
+                found = run_with_arrays(attempt, attributes, self._placed)
             yield found
 
     @contextmanager

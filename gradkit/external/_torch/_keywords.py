@@ -55,14 +55,14 @@ def with_concrete(attributes: Attributes) -> Attributes:
 
 
 def opened(
-    attributes: Attributes, convert: Callable[[np.ndarray], object] | None = None
+    attributes: Attributes, convert: Callable[[Any, np.ndarray], object] | None = None
 ) -> Attributes:
-    """The inverse of `with_concrete`, with the arrays converted, or else as they were given."""
+    """The inverse of `with_concrete`, with `convert(given, narrowed)` in place of each array."""
 
     def value(x: Concrete) -> PyTree:
         if convert is None:
             return x.given
-        return jax.tree.map(lambda leaf: convert(leaf) if _is_array(leaf) else leaf, x.narrowed)
+        return jax.tree.map(lambda a, b: convert(a, b) if _is_array(a) else a, x.given, x.narrowed)
 
     return {name: value(x) if isinstance(x, Concrete) else x for name, x in attributes.items()}
 
