@@ -52,6 +52,21 @@ def test_a_control_near_a_limit(limit, ctrl, share):
     np.testing.assert_allclose(got["ctrl"], share * DT / MASS, rtol=1e-5, atol=1e-9)
 
 
+@pytest.mark.parametrize("integrator", ["implicit", "implicitfast"])
+@pytest.mark.parametrize("ctrl", [1.0, -1.0])
+@pytest.mark.parametrize("gain", ["fixed", "affine"])  # MuJoCo's differences, and the engine's own
+def test_a_control_and_its_force_at_their_limits_where_an_implicit_step_jumps(
+    integrator, ctrl, gain
+):
+    servo = (
+        f'<general joint="j" gaintype="{gain}" gainprm="10" biastype="affine" biasprm="0 -10 -20" '
+        'ctrlrange="-1 1" forcerange="-10 10"/>'
+    )
+    model = slider(servo, options=f'integrator="{integrator}"')
+    got = gradients(model, {"ctrl": [ctrl]}, {"qvel": 1})
+    np.testing.assert_allclose(got["ctrl"], 10 * DT / (MASS + 20 * DT), rtol=1e-5)
+
+
 def test_a_joints_force_limit():
     model = slider('<motor joint="j"/>', 'axis="1 0 0" actuatorfrcrange="-1 0"')
     np.testing.assert_allclose(gradients(model, {"ctrl": [0.0]}, {"qvel": 1})["ctrl"], DT / MASS)

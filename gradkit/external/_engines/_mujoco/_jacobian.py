@@ -63,6 +63,12 @@ def jacobian(
             first, step = middle if value == kept[i] else at(i, value), sign * step
             near, far = (one_sided(at(i, value + h), first, h) for h in (step, 2 * step))
             up[i] = down[i] = extrapolated(far, near, 2, 1)
+            if sides_disagree(near[None], far[None], first, abs(step)).any():
+                # The step may jump at the limit itself, so only points inside it are used.
+                first = at(i, value + step)
+                near, far = (one_sided(at(i, value + step + h), first, h) for h in (step, 2 * step))
+                # These are the slopes at 1.5 and 2 steps from the limit.
+                up[i] = down[i] = extrapolated(far, near, 2 / 1.5, 1)
         else:
             up[i] = one_sided(at(i, value + step), middle, step)
             down[i] = one_sided(at(i, value - step), middle, -step)

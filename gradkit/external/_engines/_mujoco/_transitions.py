@@ -72,8 +72,8 @@ class Transitions:
         kinds, integrator = mj.mjtIntegrator, model.opt.integrator
         # An implicit step would reuse a matrix that depends on the controls through such a gain.
         fixed_gains = (model.actuator_gaintype == int(mj.mjtGain.mjGAIN_FIXED)).all()
-        is_implicit = integrator in (kinds.mjINT_IMPLICIT, kinds.mjINT_IMPLICITFAST)
-        is_supported = integrator == kinds.mjINT_EULER or (is_implicit and fixed_gains)
+        self._is_implicit = integrator in (kinds.mjINT_IMPLICIT, kinds.mjINT_IMPLICITFAST)
+        is_supported = integrator == kinds.mjINT_EULER or (self._is_implicit and fixed_gains)
         # MuJoCo's differences leave out a control beyond its range, even if nothing clamps it.
         is_clamped = not model.opt.disableflags & int(bits.mjDSBL_CLAMPCTRL)
         keeps_ranges = is_clamped or not model.actuator_ctrllimited.any()
@@ -150,9 +150,13 @@ class Transitions:
         gradient[self._entries[np.abs(x) > _LARGEST]] = np.nan
         near = (np.abs(state - self._bounds) <= self._margins).nonzero()[1].tolist()
         # MuJoCo keeps a control's differences within its range, but takes no other care at a limit.
+        # Its one side would hide the jump of an implicit step, where a force reaches its limit too.
+        may_jump = self._is_implicit and self._force_limits.may_clamp(self._datas[0])
         for i in near:
             is_control = self._spans["ctrl"].start <= i < self._spans["ctrl"].stop
-            if not (is_control and self._bounds[0, i] <= state[i] <= self._bounds[1, i]):
+            if may_jump or not (
+                is_control and self._bounds[0, i] <= state[i] <= self._bounds[1, i]
+            ):
                 gradient[i] = np.nan
         return gradient, near
 
