@@ -219,7 +219,7 @@ def test_code_that_converts_its_keywords_itself():
         external.from_torch(Masked().forward)(X[0], mask=np.ones(3, bool))
 
 
-W = np.array([[3.0, 1.0], [0.0, 2.0]])
+W = np.array([[3, 1], [0, 2]], np.float32)
 FOR_ARRAYS = {
     "std": (lambda w: float(w.std()), W),
     "var of a result": (lambda w: float((2 * w[0]).var()), W),
@@ -228,12 +228,17 @@ FOR_ARRAYS = {
     "max": (lambda w: float(w.max(0)[1].sum()), W),
     "nonzero": (lambda w: len(w.nonzero()), W),
     "sort": (lambda w: float((w.sort(), w[0, 0])[1]), W),
-    "set": (lambda w: len(set(w)), np.array([1, 1, 2])),
-    "timestamps": (lambda w: float(w[2] - w[0]), 1.7e9 + np.arange(3.0)),
+    "set": (lambda w: len(set(w)), np.array([True, True, False])),
+    "lookup": (lambda w: {1: 3.0}.get(w[0], 0.0), np.array([1])),
+    "timestamps": (lambda w: float(w[2] - w[1]), np.array([0, 1.7e9, 1.7e9 + 1])),
+    "converted": (lambda w: float(torch.as_tensor(w) - 1.7e9), np.array(1.7e9 + 5)),
+    "logarithm": (lambda w: float(torch.log(torch.as_tensor(w))), np.array(1e-60)),
+    "masked": (lambda w: float(w.mean()), np.ma.array(W, mask=W == 0)),
 }
 
 
 @pytest.mark.parametrize("name", FOR_ARRAYS)
+@pytest.mark.filterwarnings("ignore:from_torch. the code calls")
 def test_code_that_runs_with_a_numpy_keyword_computes_what_it_does_when_called_directly(name):
     factor, w = FOR_ARRAYS[name]
     want, before = factor(w.copy()), w.copy()
@@ -243,6 +248,19 @@ def test_code_that_runs_with_a_numpy_keyword_computes_what_it_does_when_called_d
     assert_close((out, tangent), (want * jnp.sin(X), want * jnp.cos(X) * V))
     assert_close(jax.jit(jax.grad(lambda x: f(x).sum()))(X), want * jnp.cos(X))
     np.testing.assert_array_equal(w, before)
+
+
+def test_a_method_with_two_meanings_warns_and_both_remedies_work(recwarn):
+    def fn(x, *, w):
+        return x * w.max(0)[0]
+
+    x = X[0, :2]
+    assert_close(external.from_torch(fn)(x, w=jnp.asarray(W)), x * W.max(0))
+    assert_close(external.from_torch(lambda x: fn(x, w=W))(x), 3 * x)
+    assert_close(external.from_torch(lambda x, *, w: x * w.max())(x, w=W), 3 * x)
+    assert not recwarn
+    with pytest.warns(UserWarning, match=r"\.max\(\) on a NumPy keyword"):
+        assert_close(external.from_torch(fn)(x, w=W), 3 * x)
 
 
 def test_code_for_tensors_gets_tensors_whatever_methods_it_calls():
@@ -261,6 +279,21 @@ def test_code_for_tensors_gets_tensors_whatever_methods_it_calls():
     g = external.from_torch(lambda x, *, w: kinds.add(type(w)) or (x * w).transpose(0, 1).std())
     jax.grad(partial(g, w=RNG.normal(size=(4, 4))))(X)
     assert kinds == {torch.Tensor}
+
+
+def test_compiled_code_with_a_numpy_keyword_is_not_compiled_anew_for_each_call():
+    graphs = []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    fn = torch.compile(lambda x, w: x.sin() * w.view(1, 4), backend=backend, fullgraph=True)
+    f, counts = external.from_torch(fn), []
+    for w in np.asarray(V):
+        assert_close(jax.grad(lambda x, w=w: f(x, w=w).sum())(X), jnp.cos(X) * w[None])
+        counts.append(len(graphs))
+    assert counts[-1] == counts[0] > 0
 
 
 def test_a_batched_function_and_a_linear_one():

@@ -69,7 +69,7 @@ def from_torch(
     Args:
         fn: A function of pytrees of tensors, or a `torch.nn.Module`. Arrays among the keyword
             arguments reach it as tensors, and may be traced. If `fn` fails on those tensors,
-            or calls a method of a NumPy array that means something else for a tensor, it is tried
+            or could compute something else with a NumPy array than with its tensor, it is tried
             with the concrete arrays unchanged. Other keyword arguments are static.
             A module is left as it was: its parameters, their `grad`, its buffers and its other
             attributes. Only a lazy module changes, by being initialised.
