@@ -73,6 +73,11 @@ def joins_constants() -> bool:
     return jax.__version_info__ < (0, 12)
 
 
+def sums_in_float16() -> bool:
+    """Whether XLA for CPUs may round each partial sum of a large product to its float16 result."""
+    return jax.__version_info__ < (0, 10)
+
+
 def quick_compilation() -> dict[str, Any]:
     """The `compiler_options` for a program that takes longer to compile than to run."""
     emitters = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}

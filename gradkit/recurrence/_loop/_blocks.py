@@ -13,7 +13,7 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn, Var
 
 from gradkit._core import Leaves
-from gradkit._jaxpr import Atom, bind
+from gradkit._jaxpr import Atom, aval_of, bind, kinds, sums_in_float16
 from gradkit.recurrence._backends import BlockProducts, blank_stacks
 from gradkit.recurrence._loop._block_sums import BlockSum
 from gradkit.recurrence._schedule import Block, Invariant, Plan, put_rows, take_rows
@@ -97,6 +97,9 @@ class _Blocks:
             out = self._products.with_weight(self._step, eqn, args[axes.index(0)], invariant)
             if out is not None:
                 return [out]
+        if eqn in kinds.DOT and sums_in_float16() and aval_of(eqn.outvars[0]).dtype == jnp.float16:
+            wide = eqn.replace(params=eqn.params | {"preferred_element_type": jnp.dtype("float32")})
+            return [jax.vmap(lambda *args: bind(wide, args), axes)(*args)[0].astype(jnp.float16)]
         return jax.vmap(lambda *args: bind(eqn, args), axes)(*args)
 
     def _reader(self, env: dict[Var, Array]) -> Invariant:
