@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from jax import lax
 
+from gradkit.rules import _registry
 from tests.helpers import assert_close, normal, score, temp_bytes
 from tests.test_docs import ROOT, examples
 
@@ -19,8 +20,11 @@ pytestmark = pytest.mark.long
 @pytest.fixture(scope="module")
 def page():
     names = {"__name__": __name__}
-    exec(re.sub(r"(?m)^print.*", "", examples(ROOT / "docs/writing-ops.md")), names)
-    return SimpleNamespace(**names)
+    with pytest.MonkeyPatch.context() as patch:  # the page's ops are not there for other modules
+        patch.setattr(_registry, "_ops", dict(_registry._ops))
+        patch.setattr(_registry, "_origins", dict(_registry._origins))
+        exec(re.sub(r"(?m)^print.*", "", examples(ROOT / "docs/writing-ops.md")), names)
+        yield SimpleNamespace(**names)
 
 
 def as_custom_vjp(forward, bprop):
