@@ -109,7 +109,7 @@ def _noise(shape: tuple[int, ...], like: Array) -> Array:
 def _largest(x: Array) -> Array:
     """The largest magnitude along the first axis, rounded down to a power of two."""
     largest = jnp.abs(x).max(0, initial=0)
-    return jnp.ldexp(jnp.ones_like(largest), jnp.frexp(largest)[1] - 1)
+    return jnp.ldexp(jnp.full_like(largest, 0.5), jnp.frexp(largest)[1])
 
 
 def _preconditioners(matrix: Tensor, given: Any, size: Array, method: str) -> list[Linear | None]:
@@ -194,7 +194,9 @@ def _solve_column(
         share = jnp.where(gain > 0, 0.5 - old.passes % 2, 0)
         target = old.rest + share * old.rounding * noise
         scale = norm(target)
-        change = scale * method(partial(times, values), target / scale, tol=tol, **options)[0]
+        # Under shard_map, JAX's solvers fail on a default atol that does not vary as the rest does.
+        limits = {"tol": tol, "atol": jnp.zeros_like(tol)}
+        change = scale * method(partial(times, values), target / scale, **limits, **options)[0]
         x = old.x + change
         rest, tolerance = b - times(values, x), jnp.full_like(tol, rtol)
         rounding = eps * times(jnp.abs(values), jnp.abs(x))
