@@ -20,6 +20,7 @@ from gradkit._jaxpr import (
     trace,
     traced_call,
     uses_remat3,
+    with_older_checkpoints,
 )
 from gradkit.rules._checks import filled
 from gradkit.rules._precision import at_precision
@@ -66,10 +67,13 @@ def with_checkpointed_steps(bprop: FlatRule) -> FlatRule:
 
     def run(inputs: Leaves, outs: Leaves, douts: Leaves) -> list[Value]:
         program, rebuild = traced_call(lambda: bprop(inputs, outs, douts))
-        return rebuild(_Checkpointer().run(program, []))
+        if not uses_remat3():
+            return rebuild(_Checkpointer().run(program, []))
+        # The checkpoint of that flag has no transpose.
+        newer = trace(lambda: _Checkpointer().run(program, []), [])
+        return rebuild(evaluate(with_older_checkpoints(newer), []))
 
-    # The checkpoint of that flag has no transpose.
-    return bprop if uses_remat3() else run
+    return run
 
 
 class _Checkpointer(Rewriter):
