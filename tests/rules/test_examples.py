@@ -10,21 +10,18 @@ import numpy as np
 import pytest
 from jax import lax
 
-from gradkit.rules import _registry
 from tests.helpers import assert_close, normal, score, temp_bytes
 from tests.test_docs import ROOT, examples
 
 pytestmark = pytest.mark.long
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def page():
+    """Run for each test, so that the page's ops go into that test's own registry."""
     names = {"__name__": __name__}
-    with pytest.MonkeyPatch.context() as patch:  # the page's ops are not there for other modules
-        patch.setattr(_registry, "_ops", dict(_registry._ops))
-        patch.setattr(_registry, "_origins", dict(_registry._origins))
-        exec(re.sub(r"(?m)^print.*", "", examples(ROOT / "docs/writing-ops.md")), names)
-        yield SimpleNamespace(**names)
+    exec(re.sub(r"(?m)^print.*", "", examples(ROOT / "docs/writing-ops.md")), names)
+    return SimpleNamespace(**names)
 
 
 def as_custom_vjp(forward, bprop):

@@ -63,8 +63,6 @@ def run_with_arrays(
             return run(keywords)
     except _MayNeedArrays as doubt:
         methods = doubt.args
-    except NotImplementedError:  # PyTorch has no forward rule, and the caller has another way
-        raise
     except Exception as error:
         return _run_as_given(run, attributes, error)
     try:
@@ -72,8 +70,6 @@ def run_with_arrays(
     except Exception:
         try:
             return run(opened(attributes, lambda _, narrowed: place(narrowed)))
-        except NotImplementedError:
-            raise
         except Exception as error:
             return _run_as_given(run, attributes, error)
     for name in methods:
@@ -88,6 +84,8 @@ def run_with_arrays(
 
 def _run_as_given(run: Callable[[Attributes], T], attributes: Attributes, first: Exception) -> T:
     """Runs the code with the arrays, after it raised `first` with tensors."""
+    if isinstance(first, NotImplementedError):
+        raise first  # PyTorch has no forward rule, and the caller has another way
     try:
         return run(opened(attributes))
     except Exception as second:

@@ -109,6 +109,7 @@ def _noise(shape: tuple[int, ...], like: Array) -> Array:
 def _largest(x: Array) -> Array:
     """The largest magnitude along the first axis, rounded down to a power of two."""
     largest = jnp.abs(x).max(0, initial=0)
+    # Subtracting 1 from the exponent instead fails inside shard_map on jax 0.12.
     return jnp.ldexp(jnp.full_like(largest, 0.5), jnp.frexp(largest)[1])
 
 
